@@ -41,7 +41,7 @@ def is_image_name(name: str) -> bool:
 
 
 def decode_file(path: str, min_side: int | None = None) -> Image.Image:
-    """Read an image file. A JPEG is decoded at reduced scale if its shorter side stays at least `min_side`."""
+    """Read an image file. A JPEG comes at reduced scale if its shorter side stays at least `min_side`."""
     with _reported_as_unreadable(path), Image.open(path) as image:
         _check_header(image)
         if min_side:

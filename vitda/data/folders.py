@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from vitda.data.decode import is_image_name
+from .decode import is_image_name
 
 logger = logging.getLogger(__name__)
 

@@ -5,29 +5,24 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
-from torchvision.datasets import DatasetFolder
+from torch.utils.data import Dataset, IterableDataset
 
-from vitda.data.decode import UnreadableImageError, decode_file, decode_object, is_image_name
-from vitda.data.folders import MissingLabelsError, find_images, folder_labels
-from vitda.data.lists import LIST_SUFFIXES, ImageList, all_numbers, name_numbers
+from .datasets import DatasetItem, dataset_items, dataset_labels, label_value
+from .decode import UnreadableImageError, decode_file, decode_object, is_image_name
+from .folders import MissingLabelsError, find_images, folder_labels
+from .lists import LIST_SUFFIXES, ImageList, all_numbers, name_numbers
 
 _Image: TypeAlias = str | os.PathLike[str] | Image.Image | torch.Tensor
 Images: TypeAlias = "_Image | Dataset[Any] | ImageSet | Iterable[Images | tuple[_Image, Any]]"
 
 
-class _DatasetItem(NamedTuple):
-    dataset: Any
-    position: int
-
-
 @dataclass(frozen=True)
 class _Source:
-    items: list[Any]  # Paths, PIL images, tensors or _DatasetItems.
+    items: list[Any]  # Paths, PIL images, tensors or DatasetItems.
     namings: list[list[str]] = field(default_factory=list)  # Ways to label the items, the preferred first.
     why_unlabelled: str = "The images were opened with labelled=False, so they have no labels."
 
@@ -70,7 +65,7 @@ class ImageSet:
         self.paths: list[str] = [_file_of(item) or str(index) for index, item in enumerate(source.items)]
         self.labels: list[str] | None = source.namings[0] if source.namings else None
         self.classes: list[str] = _sorted_classes(self.labels or [])
-        self.thread_safe: bool = not any(isinstance(item, _DatasetItem) for item in source.items)
+        self.thread_safe: bool = not any(isinstance(item, DatasetItem) for item in source.items)
         self.name: str = f"the {type(images).__name__} of {len(self):,} image(s)"
         if isinstance(images, str | os.PathLike | ImageSet):
             self.name = images.name if isinstance(images, ImageSet) else os.fspath(images)
@@ -87,12 +82,11 @@ class ImageSet:
         With `min_side`, a large JPEG may come at reduced scale, its shorter side at least that long.
         """
         image = self._source.items[index]
-        if isinstance(image, _DatasetItem):
+        if isinstance(image, DatasetItem):
             try:
-                image = image.dataset[image.position]
+                image = image.image()
             except (OSError, Image.DecompressionBombError) as error:
                 raise UnreadableImageError(f"Cannot read {self.paths[index]}: {error}") from error
-            image = image[0] if isinstance(image, tuple | list) else image
         if isinstance(image, str | os.PathLike):
             return decode_file(os.fspath(image), min_side)
         return decode_object(image, self.paths[index])
@@ -132,8 +126,8 @@ class _Reader:
         if isinstance(images, Image.Image) or (isinstance(images, torch.Tensor) and images.ndim < 4):
             return self._read_element(images)
         if isinstance(images, Dataset) and not isinstance(images, IterableDataset):
-            items = _dataset_items(images)
-            return self._source(items, lambda: [_dataset_labels(items, getattr(images, "classes", None))])
+            items = dataset_items(images)
+            return self._source(items, lambda: [dataset_labels(items, getattr(images, "classes", None))])
         # Sets have no repeatable order, and a DataLoader or a stream can't be indexed.
         if isinstance(images, Iterable) and not isinstance(images, _UNSUITABLE):
             return _merge([self._read_element(element) for element in images])
@@ -170,8 +164,8 @@ class _Reader:
             (element[0], element[1:]) if isinstance(element, tuple | list) and element else (element, ())
         )
         if isinstance(image, str | os.PathLike):
-            image = os.fspath(image)
-            if not rest and not is_image_name(image) and _is_source(Path(image).expanduser()):
+            image = os.path.expanduser(image)  # noqa: PTH111 (Path would respell the rest)
+            if not rest and not is_image_name(image) and _is_source(Path(image)):
                 return self._read_path(image)
             image = str(self.root / image) if self.root else image
         elif isinstance(element, Dataset | ImageSet):
@@ -180,7 +174,7 @@ class _Reader:
             raise TypeError(
                 f"An image must be a path, a PIL image or a tensor, not a {type(image).__name__}."
             )
-        return self._source([image], lambda: [[str(_label_value(rest[0] if rest else None))]])
+        return self._source([image], lambda: [[str(label_value(rest[0] if rest else None))]])
 
 
 _UNSUITABLE = (Set, Mapping, bytes, IterableDataset, torch.utils.data.DataLoader)
@@ -210,73 +204,15 @@ def _merge(sources: list[_Source]) -> _Source:
     )
 
 
-def _dataset_items(dataset: Any) -> list[_DatasetItem]:
-    """See through Subset and ConcatDataset, to the data sets that know their files and classes."""
-    if type(dataset).__getitem__ is Subset.__getitem__:
-        items = _dataset_items(dataset.dataset)
-        return [items[index] for index in dataset.indices]
-    if type(dataset).__getitem__ is ConcatDataset.__getitem__:
-        return [item for part in dataset.datasets for item in _dataset_items(part)]
-    return [_DatasetItem(dataset, position) for position in range(len(dataset))]
-
-
-def _dataset_labels(items: list[_DatasetItem], outer_classes: Any) -> list[str]:
-    datasets = {id(item.dataset): item.dataset for item in items}
-    labels = []
-    with torch.random.fork_rng(devices=[]):  # Random transforms must not use up the caller's random numbers.
-        names = {key: _dataset_classes(dataset, outer_classes) for key, dataset in datasets.items()}
-        for dataset, position in items:
-            label, classes = _label_value(_raw_label(dataset, position)), names[id(dataset)]
-            if classes and isinstance(label, int) and not 0 <= label < len(classes):
-                raise MissingLabelsError(f"Item {position} has the label {label}, which is not in .classes.")
-            labels.append(str(classes[label] if classes and isinstance(label, int) else label))
-    if len({bool(classes) for classes in names.values()}) > 1 and any(label.isdigit() for label in labels):
-        raise MissingLabelsError("Only some of the joined Datasets have .classes: set it on all of them.")
-    return labels
-
-
-def _dataset_classes(dataset: Any, outer_classes: Any) -> list[Any]:
-    classes = getattr(dataset, "classes", None) if outer_classes is None else outer_classes
-    names = list(classes) if isinstance(classes, Iterable) else []
-    # After a target_transform that renumbers, the labels no longer point into `classes`.
-    transform = getattr(dataset, "target_transform", None)
-    try:
-        renumbers = transform and any(_label_value(transform(i)) != i for i in range(len(names)))
-    except Exception:  # It takes something other than class numbers, or not all of them.
-        renumbers = True
-    return [] if renumbers else names
-
-
-def _raw_label(dataset: Any, position: int) -> object:
-    # Only here is the stored label known to be the one returned: a subclass may ignore `targets`.
-    if type(dataset).__getitem__ is DatasetFolder.__getitem__:
-        label = dataset.samples[position][1]
-        return dataset.target_transform(label) if dataset.target_transform else label
-    item = dataset[position]
-    return item[1] if isinstance(item, tuple | list) and len(item) > 1 else None
-
-
-def _label_value(label: Any) -> str | int:
-    value = label.tolist() if hasattr(label, "tolist") else label
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, str) and value:
-        return value
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-        return int(value)
-    if value is None:
-        raise MissingLabelsError("An image has no label: give (image, label) pairs, class folders or a list.")
-    raise MissingLabelsError(f"A label must be one class name or whole number, not {value!r:.60}.")
-
-
 def _file_of(item: object) -> str | None:
-    if isinstance(item, _DatasetItem) and type(item.dataset).__getitem__ is DatasetFolder.__getitem__:
-        return os.fspath(item.dataset.samples[item.position][0])
+    if isinstance(item, DatasetItem):
+        return item.file()
     return item if isinstance(item, str) else None
 
 
 def _class_name(label: str) -> str:
-    return unicodedata.normalize("NFC", label)  # macOS and Linux spell accents differently.
+    # macOS and Linux spell accents differently, and text from a web page brings no-break spaces.
+    return unicodedata.normalize("NFC", label).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _sorted_classes(labels: list[str]) -> list[str]:

@@ -4,11 +4,12 @@ import csv
 import logging
 import os
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitda.data.decode import IMAGE_EXTENSIONS, is_image_name
-from vitda.data.folders import MissingLabelsError
+from .decode import IMAGE_EXTENSIONS, is_image_name
+from .folders import MissingLabelsError
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +18,8 @@ LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _EXTENSION = rf"\.(?:{'|'.join(sorted(IMAGE_EXTENSIONS))})"
 _NAMES_AN_IMAGE = re.compile(rf"""\w?{_EXTENSION}(?![^\s,;|"'])""", re.IGNORECASE)
 _PATH_THEN_LABEL = re.compile(rf"""(["']?)(.*{_EXTENSION})\1(?:\s+(["']?)(.*)\3)?""", re.IGNORECASE)
+_SEPARATORS = "\t;|,"
+_OPEN_QUOTE = re.compile(rf"""(?:^|[{_SEPARATORS}]) *"(?:[^"]|"")*$""")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _NUMBER = re.compile(r"([+-]?[0-9]+)(?:[.,]0+)?")
 _PATH_HEADERS = {"path", "filepath", "imagepath", "file", "filename", "image"}
@@ -42,20 +45,32 @@ class ImageList:
             text = file.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise ValueError(f"{file} is not UTF-8 text: save it as a UTF-8 list or CSV.") from error
-        lines = {
-            number: line
-            for number, line in enumerate(text.split("\n"), 1)
-            if re.search(r'[^\s,;|"]', line) and not line.startswith("# ")
-        }
+        lines = _join_quoted(
+            {number: line for number, line in enumerate(text.split("\n"), 1) if not line.startswith("# ")}
+        )
+        lines = {number: line for number, line in lines.items() if re.search(r'[^\s,;|"]', line)}
         start = next((number for number, line in lines.items() if _NAMES_AN_IMAGE.search(line)), None)
         if start is None:
             raise ValueError(f"{file} names no images: each row needs a path with an ending such as .jpg.")
         base = root or file.parent
-        separator = _find_separator(lines[start], base)
+        errors = []
+        for separator in _separators(lines, start, base):
+            try:
+                return cls._parse(file, lines, start, separator, base)
+            except ValueError as error:
+                errors.append(error)
+        raise errors[0]
+
+    @classmethod
+    def _parse(
+        cls, file: Path, lines: dict[int, str], start: int, separator: str | None, base: Path
+    ) -> "ImageList":
         rows = {number: _split(line, separator) for number, line in lines.items()}
         above = [row for number, row in rows.items() if number < start]
-        titles = above[-1] if above else []
-        header = [re.sub(r"[\W_]", "", title.lower()) for title in titles]
+        # A row of units or remarks may stand between the header and the images.
+        headers = [row for row in above if row[1:] and _PATH_HEADERS.intersection(_header(row))] or above
+        titles = headers[-1] if headers else []
+        header = _header(titles)
         if not any(header[1:]) and not _PATH_HEADERS.intersection(header):  # A title with no header below.
             header = []
         column = _find_path_column(rows[start], header, f"{file}, line {start}")
@@ -81,7 +96,7 @@ class ImageList:
             moved = {path: str(base / path) for path in relative}
         else:
             moved = _rebase(relative, root) | _rebase(absolute, root)
-        paths = [moved.get(path, path) for path in written]
+        paths = [_spelled_as_on_disk(moved.get(path, path)) for path in written]
         if not _count_found(Path(), paths):
             logger.warning("%s names %s, which is not there: set root to its folder", self.file, paths[0])
         return paths
@@ -152,15 +167,45 @@ def name_numbers(paths: list[str], labels: list[str], source: str) -> list[list[
     return [folders, labels]
 
 
-def _find_separator(line: str, base: Path) -> str | None:
-    """Return the separator that sets the path apart in a row, or None for spaces."""
-    if _is_file(base / line.strip().replace("\\", "/")):  # A bare path, with a comma in it perhaps.
-        return None
-    splits = {separator: _split(line, separator) for separator in "\t;|,"}
-    for separator, cells in splits.items():
-        if len(cells) > 1 and any(map(is_image_name, cells)):
-            return separator
-    return None
+def _join_quoted(lines: dict[int, str]) -> dict[int, str]:
+    """Join the lines of a quoted cell that has line breaks in it, under the number of the first.
+
+    A row has one image, so that a stray quote in a label never swallows the rows below it.
+    """
+    joined = {}
+    waiting = list(reversed(lines.items()))
+    while waiting:
+        number, row = waiting.pop()
+        if row.count('"') % 2 and _OPEN_QUOTE.search(row):
+            images = 1 if _NAMES_AN_IMAGE.search(row) else 0
+            for taken, (_, line) in enumerate(reversed(waiting), 1):
+                images += bool(_NAMES_AN_IMAGE.search(line))
+                if images > 1:
+                    break
+                if line.count('"') % 2:
+                    row = " ".join([row, *(waiting.pop()[1] for _ in range(taken))])
+                    break
+        joined[number] = row
+    return joined
+
+
+def _separators(lines: dict[int, str], start: int, base: Path) -> list[str | None]:
+    """Return the separators that the first image's row allows, the likeliest first. None means spaces."""
+    line = lines[start]
+    splits = {separator: _split(line, separator) for separator in _SEPARATORS}
+    fitting = [
+        separator for separator, cells in splits.items() if cells[1:] and any(map(is_image_name, cells))
+    ]
+    if not fitting or _is_file(base / line.strip().replace("\\", "/")):  # A bare path may hold a comma.
+        return [None, *(separator for separator in _SEPARATORS if separator not in fitting)]
+    above = lines.get(max((number for number in lines if number < start), default=0), "")
+    fitting.sort(key=lambda separator: separator not in above)
+    spaces_fit = _split(line, None)[0] == splits[fitting[0]][0]
+    return [*fitting, None] if spaces_fit else [*fitting]
+
+
+def _header(titles: list[str]) -> list[str]:
+    return [re.sub(r"[\W_]", "", title.lower()) for title in titles]
 
 
 def _split(line: str, separator: str | None) -> list[str]:
@@ -190,7 +235,8 @@ def _find_path_column(row: list[str], header: list[str], where: str) -> int:
 
 def _rebase(paths: list[str], root: Path) -> dict[str, str]:
     """Move paths under `root`, dropping as few of the leading folders that they all share as finds them."""
-    shared = os.path.commonprefix(paths)
+    first, last = min(paths, default=""), max(paths, default="")  # All share what these two share.
+    shared = first[: max(end for end in range(len(first) + 1) if last.startswith(first[:end]))]
     cuts = [0, *(slash.end() for slash in re.finditer("/", shared))]
     if _ABSOLUTE.match(shared):
         cuts.pop(0)
@@ -208,10 +254,25 @@ def _sample(paths: list[str]) -> list[str]:
 
 
 def _count_found(folder: Path, paths: list[str]) -> int:
-    return sum(_is_file(folder / path) for path in _sample(paths))
+    return sum(_is_file(_spelled_as_on_disk(str(folder / path))) for path in _sample(paths))
 
 
-def _is_file(path: Path) -> bool:
+def _spelled_as_on_disk(path: str) -> str:
+    """Follow the disk where the list spells accents the other way, as between macOS and Linux."""
+    if path.isascii() or _is_file(path):
+        return path
+    found = Path()
+    for part in Path(path).parts:
+        spellings = [
+            found / part,
+            found / unicodedata.normalize("NFC", part),
+            found / unicodedata.normalize("NFD", part),
+        ]
+        found = next(filter(os.path.exists, spellings), spellings[0])
+    return str(found) if _is_file(found) else path
+
+
+def _is_file(path: str | Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises when a long title is tried as a name)
 
 
