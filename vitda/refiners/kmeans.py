@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitda.refiners.base import float32_inputs
+from .base import float32_inputs
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class KMeansRefiner:
     """Give each image the class of the nearest centre by cosine distance (WinTR, Eq. 6).
 
     A centre is the mean feature weighted by the class's probabilities. Every class gets one, even if the
-    target has no image of it, so prefer `ConsensusRefiner` unless all classes are known to be present.
+    target has no image of it, so prefer ``ConsensusRefiner`` unless all classes are known to be present.
 
     Args:
         rounds: How often to assign. Rounds after the first take their centres from the last assignment.
@@ -27,7 +27,7 @@ class KMeansRefiner:
             raise ValueError(f"rounds must be 1 or more, got {self.rounds}.")
 
     def __call__(self, features: Tensor, probabilities: Tensor) -> Tensor:
-        """Map features `[N, D]` and probabilities `[N, C]` to one-hot pseudo-labels `[N, C]`."""
+        """Map features ``[N, D]`` and probabilities ``[N, C]`` to one-hot pseudo-labels ``[N, C]``."""
         with float32_inputs(features, probabilities) as (features, labels):
             for _ in range(self.rounds):
                 mass = labels.sum(0)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitda.refiners.base import float32_inputs
-from vitda.refiners.neighbours import choose_anchors, nearest_neighbours
+from .base import float32_inputs
+from .neighbours import fixed_order, nearest_neighbours
+
+_MAX_ANCHORS = 8192
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class KNNRefiner:
             raise ValueError(f"k must be 1 or more, got {self.k}.")
 
     def __call__(self, features: Tensor, probabilities: Tensor) -> Tensor:
-        """Map features `[N, D]` and probabilities `[N, C]` to soft pseudo-labels `[N, C]`."""
+        """Map features ``[N, D]`` and probabilities ``[N, C]`` to soft pseudo-labels ``[N, C]``."""
         with float32_inputs(features, probabilities) as (features, probabilities):
-            anchors = choose_anchors(len(features), features.device)
+            anchors = fixed_order(len(features), features.device)[:_MAX_ANCHORS].sort().values
             _, neighbours = nearest_neighbours(features, features[anchors], self.k)
             votes = F.embedding_bag(neighbours, probabilities[anchors], mode="sum")
             return votes.div_(votes.sum(1, keepdim=True))
