@@ -1,0 +1,147 @@
+"""The forward pass that both backbones share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .families import family_of
+from .spec import ModelSpec, create_model, is_feature_weight
+
+# Values in a chunk's activations. Larger tensors leave a CPU's cache and are page-faulted in anew each time.
+_CPU_CHUNK_VALUES = 8 * 200 * 384
+
+RunBlock = Callable[..., Tensor]
+
+
+class Backbone(nn.Module):
+    """A timm ViT that gives ``num_tokens`` features per image.
+
+    Attributes:
+        model: The timm model. It is shared, not copied, so training changes it.
+        num_features: The width ``D`` of a feature.
+        num_tokens: The number ``T`` of features per image.
+        keep_patches: The share of patches that each image keeps in training mode.
+    """
+
+    num_tokens: int
+
+    def __init__(self, model_or_name: nn.Module | str, **timm_kwargs: Any) -> None:
+        super().__init__()
+        model: Any = (
+            create_model(model_or_name, timm_kwargs) if isinstance(model_or_name, str) else model_or_name
+        )
+        self.family = family_of(model)
+        self.model: Any = model
+        self.timm_kwargs = timm_kwargs
+        self.num_features: int = model.num_features
+        self.keep_patches = 1.0
+
+    @property
+    def spec(self) -> ModelSpec:
+        """How to build the timm model again."""
+        return ModelSpec.of(self.model, self.timm_kwargs)
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        """The input's height and width."""
+        height, width = self.model.patch_embed.img_size
+        return height, width
+
+    @property
+    def depth(self) -> int:
+        """The number of blocks."""
+        return len(self.model.blocks)
+
+    @property
+    def cpu_chunk(self) -> int:
+        """How many images a CPU processes at once."""
+        kept = self.keep_patches if self.training else 1.0
+        return max(
+            1, int(_CPU_CHUNK_VALUES / (self.model.patch_embed.num_patches * kept * self.num_features))
+        )
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Recompute each block in the backward pass instead of keeping its activations."""
+        self.model.set_grad_checkpointing(enable)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the state dict without timm's pretraining classifier."""
+        state = self.state_dict()
+        return {name: state[name] for name in state if is_feature_weight(name.removeprefix("model."))}
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Take on a result of :meth:`weights`."""
+        if different := weights.keys() ^ self.weights().keys():
+            raise ValueError(f"its weights don't match the backbone's: {sorted(different)[:5]}")
+        self.load_state_dict(weights, strict=False)
+
+    def with_tokens(self, count: int) -> "Backbone":
+        """Return a backbone on the same timm model that computes no more than ``count`` tokens."""
+        return self
+
+    @contextmanager
+    def training_with(self, frozen_blocks: int, keep_patches: float, checkpointing: bool) -> Iterator[None]:
+        """Apply a schedule's savings for the length of a run."""
+        trainable = [(parameter, parameter.requires_grad) for parameter in self.parameters()]
+        before = self.keep_patches, self.model.grad_checkpointing
+        try:
+            self.zero_grad()
+            self._freeze(frozen_blocks)
+            self.keep_patches = keep_patches
+            self.set_grad_checkpointing(checkpointing or before[1])
+            yield
+        finally:
+            self.zero_grad()
+            self.keep_patches = before[0]
+            self.set_grad_checkpointing(before[1])
+            for parameter, flag in trainable:
+                parameter.requires_grad_(flag)
+
+    def _freeze(self, blocks: int) -> None:
+        """Stop training timm's unused classifier, the first ``blocks`` blocks and all before them."""
+        later = {id(parameter) for parameter in self.model.blocks[blocks:].parameters()}
+        for name, parameter in self.model.named_parameters():
+            is_late = id(parameter) in later or name.startswith(("norm.", "fc_norm.", "attn_pool."))
+            if not is_feature_weight(name) or (blocks > 0 and not is_late):
+                parameter.requires_grad_(False)
+
+    def tokens(self, images: Tensor, run_block: RunBlock | None = None) -> Tensor:
+        """Turn normalised images ``[B, 3, H, W]`` into features ``[B, T, D]``.
+
+        ``run_block`` replaces the family's function that runs one block, for example by its compiled form.
+        """
+        run_block = run_block or self.family.block
+        # A traced graph must work for every batch size, so it isn't split.
+        if images.device.type != "cpu" or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self._tokens(images, run_block)
+        chunks = images.tensor_split(max(1, -(-len(images) // self.cpu_chunk)))
+        return torch.cat([self._tokens(chunk, run_block) for chunk in chunks])
+
+    def _tokens(self, images: Tensor, run_block: RunBlock) -> Tensor:
+        raise NotImplementedError
+
+    def _embed(self, images: Tensor) -> Tensor:
+        x = self.family.embed(self.model, images)
+        if not self.training or self.keep_patches == 1:
+            return x
+        prefix = self.model.num_prefix_tokens
+        patches = x.shape[1] - prefix
+        order = torch.rand(len(x), patches, device=x.device).argsort(dim=1)
+        kept = order[:, : max(1, round(patches * self.keep_patches)), None] + prefix
+        return torch.cat([x[:, :prefix], x.gather(1, kept.expand(-1, -1, x.shape[2]))], dim=1)
+
+    def _blocks(
+        self, x: Tensor, indices: range, run_block: RunBlock, *, masked: bool, outputs: int | None
+    ) -> Tensor:
+        """Run the blocks at ``indices``. The model's last computes only its first ``outputs`` positions."""
+        for index in indices:
+            arguments = (self.model.blocks[index], x, masked, outputs if index == self.depth - 1 else None)
+            if self.model.grad_checkpointing and torch.is_grad_enabled():
+                x = checkpoint(run_block, *arguments, use_reentrant=False)
+            else:
+                x = run_block(*arguments)
+        return x

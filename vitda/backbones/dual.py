@@ -1,0 +1,88 @@
+"""WinTR's backbone: a ViT with one class token per domain."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .base import Backbone, RunBlock
+from .features import ViTFeatures
+
+# Small enough to keep a pooled pretrained feature, large enough to give the tokens a gradient.
+_INITIAL_TOKEN_SHARE = 0.1
+
+
+class DualFeatures(NamedTuple):
+    """The ``[src]`` and ``[tgt]`` features of the same images, each ``[B, D]``."""
+
+    src: Tensor
+    tgt: Tensor
+
+
+class DualTokenViT(Backbone):
+    """A timm ViT with a ``[src]`` and a ``[tgt]`` token that can't attend to each other (WinTR).
+
+    On distilled DeiT they are the class and distillation tokens. Elsewhere both start as the class token,
+    or as the mean patch if there is none, and learn an offset each. Where the stock model pools patches, a
+    feature is that pooled vector plus a learnt share of the token.
+
+    Args:
+        model_or_name: A timm model, or a timm name, which loads pretrained weights at 224 px.
+        **timm_kwargs: With a name, arguments for ``timm.create_model``. With a model, the arguments that
+            it was created with, which saving may need.
+
+    Example:
+        >>> backbone = DualTokenViT("vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+        >>> src, tgt = backbone(torch.randn(4, 3, 224, 224))  # each [4, backbone.num_features]
+    """
+
+    num_tokens = 2
+
+    def __init__(self, model_or_name: nn.Module | str, **timm_kwargs: Any) -> None:
+        super().__init__(model_or_name, **timm_kwargs)
+        like = next(self.model.parameters())
+        self.offsets = nn.Parameter(like.new_zeros(2, self.num_features))
+        self.offset_block = 0
+        if self.family.read_tokens is None:
+            self.token_share = nn.Parameter(like.new_full((2, self.num_features), _INITIAL_TOKEN_SHARE))
+
+    def forward(self, images: Tensor) -> DualFeatures:
+        """Turn normalised images ``[B, 3, H, W]`` into ``(src, tgt)``, each ``[B, D]``."""
+        return DualFeatures(*self.tokens(images).unbind(1))
+
+    def with_tokens(self, count: int) -> Backbone:
+        """Return this backbone, or for one token the stock ViT on the same timm model."""
+        return self if count == 2 else ViTFeatures(self.model, **self.timm_kwargs)
+
+    def get_extra_state(self) -> Tensor:
+        """Put the block at which the offsets enter into the state dict."""
+        return torch.tensor(self.offset_block, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Read what :meth:`get_extra_state` gave."""
+        self.offset_block = int(state)
+
+    def _freeze(self, blocks: int) -> None:
+        super()._freeze(blocks)
+        # Offsets that entered earlier would drag the backward pass through the frozen blocks.
+        if not self.offsets.any():
+            self.offset_block = min(blocks, self.depth - 1)
+        if self.offset_block < blocks:
+            self.offsets.requires_grad_(False)
+
+    def _tokens(self, images: Tensor, run_block: RunBlock) -> Tensor:
+        x = self._embed(images)
+        added = 2 - self.family.own_tokens
+        if added:
+            start = x[:, :1] if added == 1 else x[:, self.model.num_prefix_tokens :].mean(dim=1, keepdim=True)
+            x = torch.cat([start.expand(-1, added, -1), x], dim=1)
+        outputs = None if self.family.read_tokens is None else 2
+        x = self._blocks(x, range(self.offset_block), run_block, masked=True, outputs=outputs)
+        x = x + nn.functional.pad(self.offsets, (0, 0, 0, x.shape[1] - 2)).to(x.dtype)
+        x = self._blocks(x, range(self.offset_block, self.depth), run_block, masked=True, outputs=outputs)
+        tokens = self.family.read(self.model, x[:, :2])
+        if outputs is not None:
+            return tokens
+        pooled = self.family.pool(self.model, x[:, added:])[:, None]
+        length = pooled.norm(dim=-1, keepdim=True)
+        return pooled + self.token_share * length * nn.functional.normalize(tokens, dim=-1)
