@@ -1,0 +1,134 @@
+import logging
+
+import pytest
+import torch
+from helpers import assert_identical, coloured, tiny_adapter, tiny_vit, weights_of
+from test_heads import HEADS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from vitda import Adapter, ImageSet, LastSelector, recipes
+from vitda.training import acceleration
+from vitda.training.device import Runtime
+from vitda.training.domains import TrainingData
+from vitda.training.plan import make_plan
+from vitda.training.setup import Setup
+from vitda.training.step import Stepper
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+
+
+class OneDevice(TorchDispatchMode):
+    """Fails where CUDA would wait or refuse. On meta, reading a value back fails by itself."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [
+            leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.ndim
+        ]
+        assert len({tensor.device for tensor in tensors}) <= 1, f"{func} mixes devices"
+        return func(*args, **kwargs or {})
+
+
+def second_step(head, device):
+    """Return a function that takes a step on both domains, after the one that sets the optimiser up."""
+    adapter = tiny_adapter(
+        head, schedule={"source_steps": 0, "batch_size": 32}, transform=recipes.WINTR_AUGMENT
+    )
+    runtime, images = Runtime.choose(device, None), ImageSet(coloured(4))
+    backbone = adapter.backbone.with_tokens(head.num_tokens).to(device)
+    head.build(backbone.num_features, 3)
+    data = TrainingData.read(images, images, None, adapter.preprocessing, adapter.transform, runtime.world)
+    parts = {name: getattr(adapter, name) for name in ("refiner", "selector", "schedule", "seed")}
+    setup = Setup(backbone=backbone, head=head.to(device), data=data, runtime=runtime, **parts)
+    backbone.keep_patches = 0.5
+    stepper = Stepper(setup, make_plan(adapter.schedule, backbone, head, 12, 0.0), range(6))
+    refined = torch.rand(12, 3, device=device), torch.ones(3, device=device)
+    stepper(0, *refined)
+    return lambda: stepper(1, *refined)
+
+
+@pytest.mark.parametrize("make", HEADS.values(), ids=HEADS)
+def test_a_step_stays_on_its_device_and_reads_nothing_back(make):
+    step = second_step(make(), "meta")
+    with OneDevice():
+        assert step()["loss"].is_meta
+
+
+def losses_of(source, target, **options):
+    schedule = {"source_steps": 0, "keep_patches": 1.0, "frozen_blocks": 0, "refine_every": 6, "probe": False}
+    adapter = tiny_adapter(schedule=schedule | options.pop("schedule", {}), **options).fit(source, target)
+    return torch.tensor([row["loss"] for row in adapter.history.losses])
+
+
+def test_compiled_blocks_equal_eager_ones_in_outputs_and_gradients(caplog):
+    adapter = tiny_adapter(precision="fp32")
+    images = torch.randn(4, 3, 32, 32)
+
+    def run(accelerate):
+        model = acceleration.TokenModel(adapter.backbone, adapter.runtime)
+        if accelerate:
+            model.accelerate(images)
+        tokens = model(images)
+        return tokens, torch.autograd.grad(
+            tokens.sin().sum(), list(adapter.backbone.model.blocks.parameters())
+        )
+
+    with caplog.at_level(logging.WARNING):
+        compiled = run(True)
+    if "without compilation" in caplog.text:
+        pytest.skip("needs a C++ compiler")
+    torch.testing.assert_close(compiled, run(False), atol=1e-4, rtol=1e-3)
+
+
+def test_training_goes_on_without_a_compiler(source, target, monkeypatch, caplog):
+    def broken(*_):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(acceleration, "_compiled", lambda _: broken)
+    assert_identical(losses_of(source, target, schedule={"compile": True}), losses_of(source, target))
+    assert "no compiler" in caplog.text
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32(source, target, precision):
+    mixed, exact = (losses_of(source, target, precision=name) for name in (precision, "fp32"))
+    torch.testing.assert_close(mixed[0], exact[0], rtol=0.05, atol=0)
+    assert mixed.isfinite().all() and not torch.equal(mixed, exact)
+
+
+def test_gradient_checkpointing_changes_no_weight(source, target):
+    runs = [
+        tiny_adapter(
+            schedule={"grad_checkpointing": on}, selector=LastSelector(), vit=tiny_vit(drop_path_rate=0.2)
+        )
+        for on in (False, True)
+    ]
+    assert_identical(*(weights_of(adapter.fit(source, target)) for adapter in runs))
+
+
+@needs_cuda
+@pytest.mark.parametrize("make", HEADS.values(), ids=HEADS)
+def test_cuda_steps_never_synchronise(make):
+    step = second_step(make(), "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses["loss"].isfinite()
+
+
+@needs_cuda
+@pytest.mark.parametrize("compile", [False, True])
+def test_cuda_training_follows_the_cpus(source, target, compile):
+    on_cuda = losses_of(source, target, device="cuda", precision="fp32", schedule={"compile": compile})
+    torch.testing.assert_close(on_cuda, losses_of(source, target, precision="fp32"), rtol=0.02, atol=0)
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_model_from_cuda_predicts_on_the_cpu(source, target, tmp_path, precision):
+    adapter = tiny_adapter(device="cuda", precision=precision).fit(source, target, run_dir=tmp_path)
+    adapter.save(tmp_path)
+    on_cpu = Adapter.load(tmp_path, device="cpu", precision="fp32").predict(target)
+    torch.testing.assert_close(adapter.predict(target).probabilities, on_cpu.probabilities, atol=0.05, rtol=0)

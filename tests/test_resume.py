@@ -1,0 +1,67 @@
+import pytest
+from helpers import assert_identical, coloured, tiny_adapter, weights_of
+
+from vitda import AdversarialHead, CentroidLoss, ContrastiveLoss, LastSelector, WinWinHead
+from vitda.training.step import Stepper
+
+
+def interrupt_at(stop, monkeypatch):
+    """Return the steps taken, with a Ctrl-C the first time that ``stop`` comes."""
+    taken, take, stops = [], Stepper.__call__, {stop}
+
+    def call(self, step, *arguments):
+        if step in stops:
+            stops.clear()
+            raise KeyboardInterrupt
+        taken.append(step)
+        return take(self, step, *arguments)
+
+    monkeypatch.setattr(Stepper, "__call__", call)
+    return taken
+
+
+@pytest.mark.parametrize("stop", [0, 3, 8, 13, 23])
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        (lambda: WinWinHead(CentroidLoss()), {"restart": True, "probe": False}),
+        (AdversarialHead, {}),
+    ],
+)
+def test_a_resumed_run_ends_identical(head, options, stop, source, target, tmp_path, monkeypatch):
+    schedule = {"steps": 24, "source_steps": 8, "refine_every": 7} | options
+    undisturbed = tiny_adapter(head(), schedule=schedule).fit(source, target)
+    taken = interrupt_at(stop, monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        tiny_adapter(head(), schedule=schedule).fit(source, target, run_dir=tmp_path)
+    resumed = tiny_adapter(head(), schedule=schedule).fit(source, target, run_dir=tmp_path)
+    assert_identical(weights_of(resumed), weights_of(undisturbed))
+    assert resumed.history == undisturbed.history
+    assert len(taken) <= 24 * 1.1
+
+
+def test_the_interrupted_adapter_itself_resumes(source, target, tmp_path, monkeypatch):
+    undisturbed = tiny_adapter(selector=LastSelector()).fit(source, target)
+    adapter, taken = tiny_adapter(selector=LastSelector()), interrupt_at(4, monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        adapter.fit(source, target, run_dir=tmp_path)
+    assert_identical(weights_of(adapter.fit(source, target, run_dir=tmp_path)), weights_of(undisturbed))
+    assert taken == list(range(6))
+
+
+def test_another_run_is_refused_with_the_difference_named(source, target, tmp_path):
+    tiny_adapter().fit(source, target, run_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"other lr \(was 0.001, is 0.01\)\."):
+        tiny_adapter(schedule={"lr": 0.01}).fit(source, target, run_dir=tmp_path)
+    with pytest.raises(ValueError, match="other target images"):
+        tiny_adapter().fit(source, coloured(7), run_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"other head.*temperature=0\.2"):
+        tiny_adapter(WinWinHead(ContrastiveLoss(0.2))).fit(source, target, run_dir=tmp_path)
+
+
+def test_a_damaged_checkpoint_is_reported(source, target, tmp_path):
+    tiny_adapter().fit(source, target, run_dir=tmp_path)
+    (checkpoint,) = tmp_path.iterdir()
+    checkpoint.write_bytes(checkpoint.read_bytes()[:5000])
+    with pytest.raises(ValueError, match="is damaged"):
+        tiny_adapter().fit(source, target, run_dir=tmp_path)

@@ -1,0 +1,212 @@
+"""The front of the library: it puts the parts together."""
+
+import copy
+import logging
+import os
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from .backbones import Backbone, DualTokenViT
+from .data.augment import Augment
+from .data.imageset import Images, ImageSet
+from .data.preprocessing import Preprocessing
+from .heads import AdversarialHead, Head, WinWinHead
+from .model import ImageClassifier, Model
+from .refiners import ConsensusRefiner, Refiner
+from .results import Metrics, Predictions
+from .saving import flatten_classifier, load_model, save_model
+from .training.checkpoints import Checkpoints
+from .training.device import Runtime
+from .training.distributed import is_writer
+from .training.domains import TrainingData, Transform, refuse_unreadable
+from .training.history import History
+from .training.loop import Run
+from .training.randomness import private_randomness, reseed
+from .training.schedule import Schedule
+from .training.selection import Selector, StructureSelector
+from .training.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_BACKBONE = "vit_small_patch16_224.augreg_in21k_ft_in1k"
+
+
+class Adapter:
+    """Adapts a ViT from labelled source images to unlabelled target images.
+
+    Args:
+        backbone: A ``DualTokenViT`` or ``ViTFeatures``, or the timm model or name to make the former of.
+        head: The method. The default is ``WinWinHead``, or ``AdversarialHead`` on ``ViTFeatures``.
+        refiner: Turns the target's features and guesses into pseudo-labels.
+        schedule: How long and how fast to train.
+        selector: Scores the weights at each review, without target labels.
+        transform: The training augmentation: an ``Augment``, or a callable from a PIL image to a PIL image
+            or an unnormalised tensor, such as a torchvision transform.
+        device: The default is CUDA, else MPS, else the CPU.
+        precision: ``"bf16"``, ``"fp16"`` or ``"fp32"``. The default is the device's fastest.
+        seed: Decides all that is random.
+        crop_pct: The share of an image's shorter side that prediction sees. The default is the backbone's.
+
+    Attributes:
+        history: The losses and scores of the last ``fit``.
+
+    Example:
+        >>> adapter = Adapter().fit("photos/", "sketches/")
+        >>> adapter.predict("new_sketches/").to_csv("labels.csv")
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module | str | None = None,
+        head: Head | None = None,
+        *,
+        refiner: Refiner | None = None,
+        schedule: Schedule | None = None,
+        selector: Selector | None = None,
+        transform: Transform | None = None,
+        device: str | torch.device | None = None,
+        precision: str | torch.dtype | None = None,
+        seed: int = 0,
+        crop_pct: float | None = None,
+    ) -> None:
+        for name, part in {
+            "head": head,
+            "refiner": refiner,
+            "selector": selector,
+            "transform": transform,
+        }.items():
+            if isinstance(part, type) or not (part is None or callable(part)):
+                raise TypeError(
+                    f"{name} must be an object that can be called, not {part!r}. Is a () missing?"
+                )
+        if not (head is None or isinstance(head, Head)):
+            raise TypeError(f"head must be a vitda.Head, such as WinWinHead(), not {type(head).__name__}.")
+        self.runtime = Runtime.choose(device, precision)
+        backbone = DEFAULT_BACKBONE if backbone is None else backbone
+        self.backbone = backbone if isinstance(backbone, Backbone) else DualTokenViT(backbone)
+        self.head = (
+            head if head is not None else WinWinHead() if self.backbone.num_tokens == 2 else AdversarialHead()
+        )
+        if self.head.num_tokens > self.backbone.num_tokens:
+            raise TypeError(f"{type(self.head).__name__} needs two tokens: use DualTokenViT as the backbone.")
+        self.refiner = ConsensusRefiner() if refiner is None else refiner
+        self.schedule = Schedule() if schedule is None else schedule
+        self.selector = StructureSelector() if selector is None else selector
+        self.transform = Augment() if transform is None else transform
+        self.seed = seed
+        config = getattr(self.backbone.model, "pretrained_cfg", {})
+        self.preprocessing = Preprocessing.of(config, self.backbone.image_size, crop_pct)
+        self.history = History()
+        self._model: Model | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of the outputs."""
+        return self._trained.classes
+
+    def fit(
+        self,
+        source: Images,
+        target: Images,
+        *,
+        monitor: "Images | None" = None,
+        run_dir: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Train the backbone and the head in place. If this fails, the backbone is left as it was.
+
+        Args:
+            source: Labelled images.
+            target: Images of the new domain. Their labels, if any, are never read.
+            monitor: Labelled images that are scored for ``history`` and influence nothing.
+            run_dir: A folder for checkpoints, from which the same call resumes.
+        """
+        device = self.runtime.device
+        with private_randomness(device, self.seed), torch.enable_grad():
+            source_set, target_set = ImageSet(source, labelled=True), ImageSet(target, labelled=False)
+            monitor_set = None if monitor is None else ImageSet(monitor, labelled=True)
+            backbone = self.backbone.with_tokens(self.head.num_tokens)
+            self.schedule.check(backbone.depth, self.runtime.world.size)
+            backbone.spec.check(backbone.model.float())
+            reseed(device, self.seed, "data")
+            data = TrainingData.read(
+                source_set, target_set, monitor_set, self.preprocessing, self.transform, self.runtime.world
+            )
+            reseed(device, self.seed, "head")
+            self.head.build(backbone.num_features, len(data.classes))
+            flatten_classifier(self.head.classifier())
+            setup = Setup(
+                backbone=backbone.to(device),
+                head=self.head.to(device),
+                data=data,
+                refiner=self.refiner,
+                selector=self.selector,
+                schedule=self.schedule,
+                runtime=self.runtime,
+                seed=self.seed,
+            )
+            self.history = Run(setup, None if run_dir is None else Checkpoints(run_dir, setup)).train()
+        classifier = copy.deepcopy(self.head.eval().classifier())
+        self._model = Model(backbone.eval(), classifier, self.preprocessing, data.classes)
+        return self
+
+    def predict(self, images: Images) -> Predictions:
+        """Classify each image by itself. One that can't be read is logged and gets no label."""
+        imageset = ImageSet(images, labelled=False)
+        probabilities, errors = self._run(imageset, classify=True)
+        if len(errors) == len(imageset):
+            refuse_unreadable(list(errors.values()))
+        for message in errors.values():
+            logger.warning(message)
+        return Predictions(imageset.paths, self.classes, probabilities, errors)
+
+    def evaluate(self, labelled: Images) -> Metrics:
+        """Score the model on labelled images, whose classes are matched by name."""
+        imageset = ImageSet(labelled, labelled=True)
+        labels = imageset.label_indices(self.classes)
+        probabilities, errors = self._run(imageset, classify=True)
+        refuse_unreadable(list(errors.values()))
+        return Metrics.of(probabilities.argmax(dim=1), labels, self.classes)
+
+    def embed(self, images: Images) -> Tensor:
+        """Return the features ``[N, D]`` that the classifier reads."""
+        features, errors = self._run(ImageSet(images, labelled=False), classify=False)
+        refuse_unreadable(list(errors.values()))
+        return features
+
+    def classifier(self) -> nn.Module:
+        """Return a copy of the model as a module: normalised images ``[B, 3, H, W]`` to logits ``[B, C]``."""
+        return copy.deepcopy(ImageClassifier(self._trained.backbone, self._trained.classifier)).eval()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that prediction needs into the folder ``path``, leaving other files there alone."""
+        if is_writer():
+            save_model(self._trained, self.history, path)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        precision: str | torch.dtype | None = None,
+    ) -> Self:
+        """Open a saved model. A further ``fit`` starts from its backbone, with the default method."""
+        runtime = Runtime.choose(device, precision)
+        runtime.world.collect(None)  # The writing process may still be in save.
+        model, history = load_model(path)
+        adapter = cls(model.backbone.to(runtime.device), device=runtime.device, precision=runtime.dtype)
+        model.classifier.to(runtime.device)
+        adapter._model, adapter.history = model, history
+        return adapter
+
+    @property
+    def _trained(self) -> Model:
+        if self._model is None:
+            raise RuntimeError("This Adapter has no model yet: call fit, or Adapter.load.")
+        return self._model
+
+    def _run(self, images: ImageSet, *, classify: bool) -> tuple[Tensor, dict[int, str]]:
+        with private_randomness(self.runtime.device, self.seed):
+            return self._trained.run(images, self.runtime, classify=classify)

@@ -1,0 +1,47 @@
+"""The names that ``vitda`` exports."""
+
+from .adapter import Adapter
+from .backbones import DualFeatures, DualTokenViT, ViTFeatures
+from .data.augment import Augment
+from .data.decode import UnreadableImageError
+from .data.folders import MissingLabelsError
+from .data.imageset import ImageSet
+from .heads import AdversarialHead, Batch, Head, SourceOnlyHead, WinWinHead
+from .losses import CDANLoss, CentroidLoss, ContrastiveLoss, DANNLoss, MMDLoss
+from .refiners import ConsensusRefiner, KMeansRefiner, KNNRefiner, NoRefiner
+from .results import Metrics, Predictions
+from .training.history import History
+from .training.schedule import Schedule
+from .training.selection import Candidate, LastSelector, StructureSelector
+
+__all__ = [
+    "Adapter",
+    "AdversarialHead",
+    "Augment",
+    "Batch",
+    "CDANLoss",
+    "Candidate",
+    "CentroidLoss",
+    "ConsensusRefiner",
+    "ContrastiveLoss",
+    "DANNLoss",
+    "DualFeatures",
+    "DualTokenViT",
+    "Head",
+    "History",
+    "ImageSet",
+    "KMeansRefiner",
+    "KNNRefiner",
+    "LastSelector",
+    "MMDLoss",
+    "Metrics",
+    "MissingLabelsError",
+    "NoRefiner",
+    "Predictions",
+    "Schedule",
+    "SourceOnlyHead",
+    "StructureSelector",
+    "UnreadableImageError",
+    "ViTFeatures",
+    "WinWinHead",
+]

@@ -1,0 +1,61 @@
+"""Where, and in what precision, a model runs."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .distributed import World
+
+_PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A device, the precision of its matrix products, and the processes that share the work."""
+
+    device: torch.device
+    dtype: torch.dtype
+    world: World
+
+    @classmethod
+    def choose(cls, device: str | torch.device | None, precision: str | torch.dtype | None) -> "Runtime":
+        """Fill in what is ``None`` with the fastest that the hardware has."""
+        chosen = _choose_device(device)
+        dtype = _PRECISIONS.get(precision, precision) if isinstance(precision, str) else precision
+        if dtype is None:
+            dtype = _fastest_dtype(chosen)
+        if not isinstance(dtype, torch.dtype) or dtype not in _PRECISIONS.values():
+            raise ValueError(f"precision must be one of {list(_PRECISIONS)}, not {precision!r}.")
+        return cls(chosen, dtype, World.join(chosen))
+
+    def autocast(self, *, cache: bool = True) -> AbstractContextManager[Any]:
+        """Run matrix products in ``dtype``."""
+        if not torch.amp.is_autocast_available(self.device.type):
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=cache)
+
+
+def _choose_device(requested: str | torch.device | None) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    try:
+        device = torch.device(requested or next(name for name in available if available[name]))
+    except RuntimeError as error:
+        raise ValueError(f"device must be 'cuda', 'cuda:N', 'mps' or 'cpu', not {requested!r}.") from error
+    if not available.get(device.type, True):
+        raise ValueError(f"This machine has no {device.type} device that torch can use.")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return device
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    if device.type == "mps":
+        return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float32
+    # Emulated bf16 is slower than fp32.
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return torch.bfloat16 if features.get("avx512_bf16") or features.get("amx_bf16") else torch.float32

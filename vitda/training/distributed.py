@@ -1,0 +1,84 @@
+"""The processes of a ``torchrun`` job. With one process, nothing here communicates."""
+
+import atexit
+import os
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_writer() -> bool:
+    """Say whether this is the one process that writes files and shows progress."""
+    return dist.get_rank() == 0 if _joined() else not _launched() or os.environ["RANK"] == "0"
+
+
+def _launched() -> bool:
+    # Clusters set WORLD_SIZE for other reasons too; only torchrun sets both.
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+
+
+@atexit.register
+def _leave() -> None:
+    if _launched() and _joined():
+        dist.destroy_process_group()
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place among ``size``. It owns every ``size``-th image, from the ``rank``-th on."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, device: torch.device) -> "World":
+        """Use the caller's process group, or start one under ``torchrun``."""
+        if _launched() and not _joined():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        return cls(dist.get_rank(), dist.get_world_size()) if _joined() else cls()
+
+    def owns(self, indices: Tensor) -> Tensor:
+        """Say which of ``indices`` ``[N]`` are this process's, as booleans ``[N]``."""
+        return indices % self.size == self.rank
+
+    def assemble(self, rows: Tensor, owned: Tensor) -> Tensor:
+        """Join each process's ``rows`` ``[n, ...]``, at its ``owned`` ``[N]`` places, into ``[N, ...]``."""
+        if self.size == 1:
+            return rows
+        whole = rows.new_zeros(len(owned), *rows.shape[1:])
+        whole[owned.to(rows.device)] = rows
+        dist.all_reduce(whole)
+        return whole
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Join ``[B, ...]`` from all processes into a detached ``[size * B, ...]``."""
+        if self.size == 1:
+            return tensor.detach()
+        parts = [tensor.new_empty(tensor.shape) for _ in range(self.size)]
+        dist.all_gather(parts, tensor.detach().contiguous())
+        return torch.cat(parts)
+
+    def agree(self, tensor: Tensor) -> Tensor:
+        """Return the first process's ``tensor`` (any shape), so that rounding can't set them apart."""
+        if self.size > 1:
+            tensor = tensor.contiguous()
+            dist.broadcast(tensor, 0)
+        return tensor
+
+    def collect(self, value: Value) -> list[Value]:
+        """Return every process's small ``value``, by rank. It also makes them wait for each other."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values

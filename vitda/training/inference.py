@@ -1,0 +1,53 @@
+"""Run a backbone over many images."""
+
+import copy
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backbones import Backbone
+from ..data.preprocessing import Preprocessing
+from ..data.transfer import to_device
+from .device import Runtime
+
+_ACCELERATOR_BATCH = 128
+
+
+class Encoder:
+    """A backbone as it is now, in evaluation mode, with its matrix weights cast once.
+
+    Attributes:
+        batch_size: Images per forward pass. A shorter batch is padded, since kernels for other sizes round
+            differently and an image's result would depend on how many came with it.
+    """
+
+    def __init__(self, backbone: Backbone, preprocessing: Preprocessing, runtime: Runtime) -> None:
+        self.preprocessing, self.runtime = preprocessing, runtime
+        shared = {}
+        for module in backbone.modules():
+            dtype = runtime.dtype if isinstance(module, nn.Linear | nn.Conv2d) else None
+            for parameter in module.parameters(recurse=False):
+                shared[id(parameter)] = nn.Parameter(parameter.detach().to(runtime.device, dtype), False)
+        self.backbone = copy.deepcopy(backbone, shared).to(runtime.device).eval()
+        self.batch_size = self.backbone.cpu_chunk if runtime.device.type == "cpu" else _ACCELERATOR_BATCH
+
+    def __call__(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Turn blocks of stored uint8 images ``[n, H', W', 3]`` into float32 tokens ``[B, T, D]``."""
+        waiting = torch.empty(0, *self.preprocessing.stored_shape, dtype=torch.uint8)
+        for block in blocks:
+            waiting = torch.cat([waiting, block]) if len(waiting) else block
+            while len(waiting) >= self.batch_size:
+                yield self._encode(waiting[: self.batch_size])
+                waiting = waiting[self.batch_size :]
+        if len(waiting):
+            yield self._encode(F.pad(waiting, (0,) * 7 + (self.batch_size - len(waiting),)))[: len(waiting)]
+        # Lets the caller join the results even when this process has no images.
+        yield torch.empty(0, self.backbone.num_tokens, self.backbone.num_features, device=self.runtime.device)
+
+    @torch.no_grad()
+    def _encode(self, pixels: Tensor) -> Tensor:
+        images = self.preprocessing.centre(to_device(pixels, self.runtime.device))
+        with self.runtime.autocast():
+            return self.backbone.tokens(images).float()

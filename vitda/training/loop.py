@@ -1,0 +1,160 @@
+"""The training loop, which is the same for every method."""
+
+import logging
+import math
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .checkpoints import Checkpoints
+from .history import History
+from .plan import Plan, make_plan
+from .review import Findings, Reviewer
+from .selection import Candidate
+from .setup import Setup, Weights
+from .step import Stepper
+
+logger = logging.getLogger(__name__)
+
+# Reading a loss makes the host wait for the device, so it is done for several steps at once.
+_READ_LOSSES_EVERY = 10
+_CHECKPOINTS = 12
+
+
+class Run:
+    """Trains ``setup``'s backbone and head in place, from the checkpoint if there is one."""
+
+    plan: Plan
+
+    def __init__(self, setup: Setup, checkpoints: Checkpoints | None) -> None:
+        self.setup, self.checkpoints = setup, checkpoints
+        self.findings = Findings()
+        self.reviewer = Reviewer(setup, self.findings)
+        self.step = 0
+        self.diverged = False
+        self._restart_weights: Weights | None = None
+        self._stepper_state: dict[str, Any] | None = None
+        self._unread: list[dict[str, Tensor]] = []
+
+    def train(self) -> History:
+        """Run all phases, leave the selected weights in the model and return the record."""
+        saved = self.checkpoints.load() if self.checkpoints else None
+        first_weights = self.setup.weights()
+        try:
+            if saved:
+                self._resume(saved)
+            else:
+                self._begin()
+            self._train_phases()
+            return self._finish()
+        except BaseException:
+            # The same call can then be made again, and resumes.
+            self.setup.load_weights(first_weights)
+            raise
+
+    def _train_phases(self) -> None:
+        plan, setup = self.plan, self.setup
+        savings = plan.frozen_blocks, plan.keep_patches, setup.schedule.grad_checkpointing
+        hidden = setup.runtime.world.rank != 0 or not plan.steps
+        with tqdm(initial=self.step, total=plan.steps, desc="Training", unit="step", disable=hidden) as bar:
+            while self.step < plan.steps and not self.diverged:
+                with setup.backbone.training_with(*savings):
+                    self._train_phase(bar)
+
+    def _train_phase(self, bar: Any) -> None:
+        plan, findings = self.plan, self.findings
+        stepper = Stepper(self.setup, plan, plan.phase(self.step))
+        if self.step > stepper.phase.start and self._stepper_state:
+            stepper.load_state_dict(self._stepper_state)
+        while self.step in stepper.phase and not self.diverged:
+            self._unread.append(stepper(self.step, findings.pseudo_labels, findings.class_ratios))
+            reviews = plan.reviews_after(self.step)
+            self.step += 1
+            saves = reviews or self.step % math.ceil(plan.steps / _CHECKPOINTS) == 0
+            if saves or self.step % _READ_LOSSES_EVERY == 0 or self.step == 1:
+                # A scaled fp16 step that overflows is skipped, so it does no harm.
+                reviews |= not self._read_losses(bar) and not stepper.scaler.is_enabled()
+            bar.update()
+            if reviews:
+                self.diverged = not self.reviewer.review(self.step)
+            if self.step == plan.source_steps and self._restart_weights:
+                self.setup.load_weights(self._restart_weights)
+                self._restart_weights = None
+            if saves or self.diverged:
+                self._save(stepper)
+
+    def _begin(self) -> None:
+        setup, schedule = self.setup, self.setup.schedule
+        gap = self.reviewer.begin() if schedule.probe else None
+        self.plan = make_plan(schedule, setup.backbone, setup.head, setup.data.target.count, gap)
+        self.findings.history.plan = asdict(self.plan) | {"gap": gap}
+        logger.info("Plan: %s", self.findings.history.plan)
+        if not schedule.probe and not self.plan.source_steps and setup.head.needs_pseudo_labels:
+            logger.warning("With no probe and no source steps, the first pseudo-labels are random.")
+            self.reviewer.guess()
+        if schedule.restart and self.plan.source_steps:
+            self._restart_weights = setup.weights()
+        self._save(None)
+
+    def _finish(self) -> History:
+        history, best = self.findings.history, self.findings.best
+        if best is None:
+            raise FloatingPointError(f"Training diverged by step {self.step}, before any review. Lower lr.")
+        self.setup.load_weights(best)
+        selector = getattr(self.setup.selector, "__name__", type(self.setup.selector).__name__)
+        reason = f"Step {history.selection['step']} scored best of {len(history.reviews)} by {selector}."
+        if self.diverged:
+            reason += f" Training diverged by step {self.step} and was stopped; a lower lr may do better."
+        history.selection["reason"] = reason
+        logger.log(logging.WARNING if self.diverged else logging.INFO, reason)
+        return history
+
+    def _read_losses(self, bar: Any) -> bool:
+        """Move the unread losses, averaged over processes, into the history. Say whether all are finite."""
+        names = [list(losses) for losses in self._unread]
+        values = torch.stack([loss for losses in self._unread for loss in losses.values()])
+        means = self.setup.runtime.world.gather(values[None]).mean(dim=0).cpu()
+        rows = self.findings.history.losses
+        for keys, row in zip(names, means.split([len(keys) for keys in names]), strict=True):
+            rows.append({"step": len(rows) + 1, **dict(zip(keys, row.tolist(), strict=True))})
+        self._unread.clear()
+        bar.set_postfix(loss=f"{rows[-1]['loss']:.3f}", refresh=False)
+        return bool(means.isfinite().all())
+
+    def _save(self, stepper: Stepper | None) -> None:
+        if self.checkpoints:
+            findings = self.findings
+            self.checkpoints.save(
+                {
+                    "step": self.step,
+                    "diverged": self.diverged,
+                    "plan": asdict(self.plan),
+                    "weights": self.setup.weights(),
+                    "restart_weights": self._restart_weights,
+                    "stepper": stepper.state_dict() if stepper else None,
+                    "history": asdict(findings.history),
+                    "pseudo_labels": findings.pseudo_labels,
+                    "class_ratios": findings.class_ratios,
+                    "start": findings.start._asdict() if findings.start else None,
+                    "best": findings.best,
+                }
+            )
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        def on_device(value: Any) -> Any:
+            return value.to(self.setup.runtime.device) if isinstance(value, Tensor) else value
+
+        self.step, self.diverged, self.plan = saved["step"], saved["diverged"], Plan(**saved["plan"])
+        self.setup.load_weights(saved["weights"])
+        self._restart_weights, self._stepper_state = saved["restart_weights"], saved["stepper"]
+        findings = self.findings
+        findings.history, findings.best = History(**saved["history"]), saved["best"]
+        findings.pseudo_labels, findings.class_ratios = map(
+            on_device, (saved["pseudo_labels"], saved["class_ratios"])
+        )
+        if saved["start"]:
+            findings.start = Candidate(**{name: on_device(value) for name, value in saved["start"].items()})
+        logger.info("Resuming at step %d of %d", self.step, self.plan.steps)

@@ -1,0 +1,157 @@
+"""Between steps: look at the whole target, refine its labels and keep the best weights."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..data.sampling import stratified_sample
+from .history import History
+from .inference import Encoder
+from .probe import fit_joint_probe, fit_probe
+from .selection import Candidate
+from .setup import Setup, Weights
+
+# Source images in the first fit and in each later review: (at least this many a class, or in all).
+_FIRST_SAMPLE = (100, 3000)
+_LATER_SAMPLE = (16, 500)
+# A class looks absent below this share of an even split.
+_ABSENT_SHARE = 0.1
+
+
+@dataclass
+class Findings:
+    """What reviews carry from one to the next."""
+
+    history: History = field(default_factory=History)
+    pseudo_labels: Tensor | None = None
+    class_ratios: Tensor | None = None
+    start: Candidate | None = None
+    best: Weights | None = None
+
+
+class Reviewer:
+    """Reviews the model of ``setup`` and notes the outcome in ``findings``."""
+
+    def __init__(self, setup: Setup, findings: Findings) -> None:
+        self.setup, self.findings = setup, findings
+        self.num_classes = len(setup.data.classes)
+
+    @torch.no_grad()
+    def begin(self) -> float:
+        """Start the classifiers from a probe, review the result, and return the gap between the domains."""
+        head = self.setup.head.eval()
+        encoder, source, labels, target = self._survey(_FIRST_SAMPLE)
+        if not (source.isfinite().all() and target.isfinite().all()):
+            raise FloatingPointError("The backbone's features aren't finite. Check its weights, or use fp32.")
+        targets = F.one_hot(labels, self.num_classes).float()
+        prefix, last = _split(head.source_classifier())
+        self._assign(last, fit_probe(prefix(source[:, 0]), targets))
+        if _split(head.classifier())[1] is not last and not head.needs_pseudo_labels:
+            prefix, last = _split(head.classifier())
+            self._assign(last, fit_probe(prefix(source[:, -1]), targets))
+        confidence = head.refinement_inputs(target)[1].max(dim=1).values
+        self._judge(0, encoder, source, labels, target)
+        return 1 - self.setup.runtime.world.agree(confidence.mean()).item()
+
+    @torch.no_grad()
+    def review(self, step: int) -> bool:
+        """Review the model after ``step`` steps. Return ``False`` if it is no longer finite."""
+        was_training = self.setup.head.training
+        head = self.setup.head.eval()
+        encoder, source, labels, target = self._survey(_LATER_SAMPLE)
+        finite = all(bool(values.isfinite().all()) for values in (source, target, *head.parameters()))
+        if finite:
+            self._judge(step, encoder, source, labels, target)
+        head.train(was_training)
+        return finite
+
+    @torch.no_grad()
+    def guess(self) -> None:
+        """Make pseudo-labels without offering the model, for a run that begins with untrained classifiers."""
+        self.setup.head.eval()
+        self._refine(self.setup.data.target.tokens(self._encoder()))
+
+    def _encoder(self) -> Encoder:
+        return Encoder(self.setup.backbone, self.setup.data.preprocessing, self.setup.runtime)
+
+    def _survey(self, sample: tuple[int, int]) -> tuple[Encoder, Tensor, Tensor, Tensor]:
+        """Return an encoder, a source sample's tokens and labels, and the target's tokens."""
+        data, encoder = self.setup.data, self._encoder()
+        indices = stratified_sample(data.source.labels, max(sample[0], sample[1] // self.num_classes))
+        labels = data.source.labels[indices].to(self.setup.runtime.device)
+        return encoder, data.source.tokens(encoder, indices), labels, data.target.tokens(encoder)
+
+    def _refine(self, target: Tensor) -> Tensor:
+        features, probabilities = self.setup.head.refinement_inputs(target)
+        refined = self.setup.refiner(features, probabilities)
+        if refined.shape != probabilities.shape or not refined.isfinite().all():
+            raise ValueError(
+                f"The refiner must return finite pseudo-labels of shape {list(probabilities.shape)}."
+            )
+        refined = self.findings.pseudo_labels = self.setup.runtime.world.agree(refined.to(probabilities))
+        labels = self.setup.data.source.labels
+        self.findings.class_ratios = refined.mean(dim=0) / (labels.bincount() / len(labels)).to(refined)
+        return refined
+
+    def _judge(self, step: int, encoder: Encoder, source: Tensor, labels: Tensor, target: Tensor) -> None:
+        setup, findings, classifier = self.setup, self.findings, self.setup.head.classifier()
+        if setup.head.needs_pseudo_labels:
+            refined = self._refine(target)
+            if setup.schedule.probe:
+                prefix, last = _split(classifier)
+                targets = F.one_hot(labels, self.num_classes).float()
+                self._assign(
+                    last, fit_joint_probe(prefix(source[:, -1]), targets, prefix(target[:, -1]), refined)
+                )
+        features = target[:, -1].contiguous()
+        source_accuracy = _accuracy(setup.head.source_classifier()(source[:, 0]), labels)
+        candidate = Candidate(step, features, classifier(features).softmax(dim=1), source_accuracy)
+        findings.start = findings.start or candidate
+        predictions = candidate.probabilities.argmax(dim=1)
+        row: dict[str, Any] = {
+            "step": step,
+            "score": setup.runtime.world.collect(float(setup.selector(candidate, findings.start)))[0],
+            "source_accuracy": source_accuracy,
+            "changed": int((predictions != findings.start.probabilities.argmax(dim=1)).sum()),
+        }
+        if math.isnan(row["score"]):
+            row["score"] = -math.inf
+        if monitor := setup.data.monitor:
+            is_target = (monitor.count, monitor.checksum) == (
+                setup.data.target.count,
+                setup.data.target.checksum,
+            )
+            monitored = features if is_target else monitor.tokens(encoder)[:, -1]
+            row["monitor_accuracy"] = _accuracy(classifier(monitored), monitor.labels)
+        findings.history.reviews.append(row)
+        if findings.best is None or row["score"] >= findings.history.selection["score"]:
+            shares = predictions.bincount(minlength=self.num_classes) * self.num_classes / len(predictions)
+            absent = [
+                name
+                for name, share in zip(setup.data.classes, shares.tolist(), strict=True)
+                if share < _ABSENT_SHARE
+            ]
+            findings.best = setup.weights()
+            findings.history.selection = row | {"absent_classes": absent}
+
+    def _assign(self, linear: nn.Linear, fitted: tuple[Tensor, Tensor]) -> None:
+        for parameter, value in zip((linear.weight, linear.bias), fitted, strict=True):
+            parameter.copy_(self.setup.runtime.world.agree(value))
+
+
+def _split(classifier: nn.Module) -> tuple[nn.Module, nn.Linear]:
+    """Return a classifier's earlier layers and its last."""
+    *earlier, last = classifier if isinstance(classifier, nn.Sequential) else [classifier]
+    if not isinstance(last, nn.Linear) or last.bias is None:
+        raise TypeError(
+            "The probe needs a classifier that ends in nn.Linear with a bias. Or set probe=False."
+        )
+    return nn.Sequential(*earlier), last
+
+
+def _accuracy(logits: Tensor, labels: Tensor) -> float:
+    return int((logits.argmax(dim=1).cpu() == labels.cpu()).sum()) / len(labels)
