@@ -13,21 +13,19 @@ from .neighbours import NeighbourGraph, fixed_order
 _MAX_GROUP = 16384  # Images refined together; the neighbour search is quadratic in this.
 _DIMENSIONS = 128  # Principal components kept.
 _WHITENING = 0.35  # Power of their variances that is divided out; 0.5 would whiten fully.
-_LOGIT_NOISE = 2.5  # Standard deviation given to the logits of the classes that an image isn't in.
+_LOGIT_NOISE = 3.0  # Standard deviation given to the logits of the classes that an image isn't in.
 _MAX_MARGIN = 6.0  # The most, in those deviations, by which the top logit leads on average.
-_OFFSET_DOUBT = 15.0  # Number of images at which half of a class's estimated offset is removed.
-_CONCENTRATION = 10.0  # Weight of the distance to a centre: half the effective dimension of a class.
-_OWN_VOTE = 0.25  # Weight of an image's own logits in the final answer.
-_FLOOR = 1e-3  # Added to probabilities, so that no single opinion can veto a class.
+_OFFSET_DOUBT = 600  # Half of a class's offset is removed when it is measured on this many images.
 
 
 @dataclass(frozen=True)
 class ConsensusRefiner:
     """Label each image by what the classifier, its neighbours and the class centres agree on.
 
-    1. The logits lose their scale, and the offset that the domain gap gives each class.
+    1. The logits lose their scale, and part of the offset that the domain gap gives each class.
     2. They are smoothed over a graph of nearest neighbours in partly whitened features.
     3. A Gaussian mixture, which estimates the class proportions, is fitted with that as evidence.
+    4. Each image's own logits vote again, the more strongly the more often they agree with the mixture.
 
     No class is assumed to be present, and with few images the result stays near the classifier's guess.
     Sets of over 16,384 images are refined in fixed random groups, so time and memory grow linearly.
@@ -38,7 +36,7 @@ class ConsensusRefiner:
     """
 
     k: int = 30
-    rounds: int = 6
+    rounds: int = 10
 
     def __post_init__(self) -> None:
         if self.k < 1 or self.rounds < 1:
@@ -60,11 +58,16 @@ class ConsensusRefiner:
         labels = logits.softmax(1)
         class_size = len(points) / torch.special.entr(labels.mean(0)).sum().exp().item()
         graph = NeighbourGraph(points, max(1, min(self.k, int(class_size / 2))))
+        # Centres of many images are sharp enough to overrule the classifier; centres of few are not.
+        concentration = 10 * min(max(class_size / 30, 1) ** 0.8, 4)
         labels = graph.smooth(labels)
-        evidence = (labels + _FLOOR).log()
+        # The floors keep either opinion from vetoing a class.
+        evidence = (labels + 1e-2).log()
         for _ in range(self.rounds):
-            labels = graph.smooth((evidence + _mixture_scores(points, labels)).softmax(1))
-        return ((labels + _FLOOR).log() + _OWN_VOTE * logits).softmax(1)
+            labels = graph.smooth((evidence + _mixture_scores(points, labels, concentration)).softmax(1))
+        # A classifier that nearly always agrees is good, and often right in the few cases where it doesn't.
+        agreement = (labels.argmax(1) == logits.argmax(1)).float().mean()
+        return ((labels + 1e-3).log() + (0.2 + 0.5 * agreement**15) * logits).softmax(1)
 
 
 def _standard_logits(probabilities: Tensor) -> Tensor:
@@ -79,7 +82,7 @@ def _standard_logits(probabilities: Tensor) -> Tensor:
         logits = raw - (others * raw).sum() / others.sum()
         offsets = (others * logits).sum(0) / (others.sum(0) + _OFFSET_DOUBT)
         # When one class fills the set, the "others" are largely its own misjudged members.
-        logits -= offsets * others.mean(0).square()
+        logits -= offsets * (1 - labels.mean(0).square())
         noise = ((others * logits.square()).sum() / others.sum()).sqrt()
         # Saturated probabilities show no noise, but are no more certain for that.
         logits *= _LOGIT_NOISE / noise.maximum(logits.amax(1).mean() / _MAX_MARGIN).clamp_min(1e-4)
@@ -99,11 +102,12 @@ def _embed(features: Tensor) -> Tensor:
     return F.normalize(points @ (axes * (variances + ridge) ** -_WHITENING).float().to(points.device))
 
 
-def _mixture_scores(points: Tensor, labels: Tensor) -> Tensor:
+def _mixture_scores(points: Tensor, labels: Tensor, concentration: float) -> Tensor:
     """Return log prior plus log likelihood ``[N, C]`` of ``points`` ``[N, E]``, given ``labels`` ``[N, C]``.
 
     Each image is scored against centres and class sizes computed without it. Otherwise a few mistakes
-    would make a centre for an absent class, and then be confirmed by it.
+    would make a centre for an absent class, and then be confirmed by it. ``concentration`` weighs
+    the likelihood: it stands for half the number of independent dimensions.
     """
     sums = labels.T @ points
     sizes = (labels.sum(0) - labels).clamp_min(0)
@@ -115,4 +119,4 @@ def _mixture_scores(points: Tensor, labels: Tensor) -> Tensor:
     squares = own.square() * points.square().sum(1, keepdim=True) - 2 * own * (points @ sums.T)
     distances = (squares + sums.square().sum(1)) / (counts.square() * spreads)
     variance = (distances * labels).sum(1).mean().clamp_min(1e-4)
-    return (sizes + 0.5).log() - _CONCENTRATION * (distances / variance + spreads.log())
+    return (sizes + 0.5).log() - concentration * (distances / variance + spreads.log())

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _CHUNK = 512
-_HOPS = 10
+_HOPS = 5
 _REACH = 0.95  # The highest chance that a walk takes another step.
+_ONE_WAY = 0.3  # Weight of a link that isn't returned: those are the ones that tend to cross classes.
 _ISOLATION = 0.1  # A point whose links weigh less than this in all mostly keeps its own label.
 
 
@@ -32,8 +33,10 @@ class NeighbourGraph:
 
     def __init__(self, points: Tensor, k: int) -> None:
         similarities, self.neighbours = nearest_neighbours(points, points, k + 1)
-        rows = torch.arange(len(points), device=points.device)
-        weights = similarities.clamp_min(0).pow(3).masked_fill(self.neighbours == rows[:, None], 0)
+        rows = torch.arange(len(points), device=points.device)[:, None]
+        mutual = (self.neighbours[self.neighbours] == rows[..., None]).any(2)
+        weights = similarities.clamp_min(0).pow(3).masked_fill(self.neighbours == rows, 0)
+        weights = weights.where(mutual, _ONE_WAY * weights)
         self.weights = _REACH * weights / (weights.sum(1, keepdim=True) + _ISOLATION)
 
     def smooth(self, labels: Tensor) -> Tensor:

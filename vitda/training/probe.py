@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 # Penalties are per class: with more classes, each holds a smaller share of the loss.
-_SOURCE_PENALTY = 0.02
-# The penalty that transfers best leaves the logits about half as large as calibrated ones.
-_SOURCE_GAIN = 2.0
+_SOURCE_PENALTY = 0.01
+# The penalty that transfers best leaves the logits smaller than calibrated ones, by about this factor.
+_SOURCE_GAIN = 1.75
 # The joint probe is used on the images that it is fitted on, so it can follow their labels closely.
-_JOINT_PENALTY = 0.002
+_JOINT_PENALTY = 0.0005
 _ITERATIONS = 60
 
 
