@@ -76,7 +76,8 @@ def test_mixture_scores_equal_a_leave_one_out_loop():
     spreads = 1 + 1 / (sizes + 1)
     variance = (labels * distances / spreads).sum() / len(points)
     likelihood = -7 * (distances / (spreads * variance) + spreads.log())
-    torch.testing.assert_close(consensus._mixture_scores(points, labels, 7), (sizes + 0.5).log() + likelihood)
+    prior = (sizes + 0.5 + 1000 / 3**2).log()
+    torch.testing.assert_close(consensus._mixture_scores(points, labels, 7), prior + likelihood)
 
 
 @pytest.mark.parametrize(

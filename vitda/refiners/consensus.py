@@ -119,4 +119,6 @@ def _mixture_scores(points: Tensor, labels: Tensor, concentration: float) -> Ten
     squares = own.square() * points.square().sum(1, keepdim=True) - 2 * own * (points @ sums.T)
     distances = (squares + sums.square().sum(1)) / (counts.square() * spreads)
     variance = (distances * labels).sum(1).mean().clamp_min(1e-4)
-    return (sizes + 0.5).log() - concentration * (distances / variance + spreads.log())
+    # Imagined members pull the proportions towards even. With few classes, one is rarely really absent.
+    prior = sizes + 0.5 + 1000 / labels.shape[1] ** 2
+    return prior.log() - concentration * (distances / variance + spreads.log())
