@@ -11,7 +11,7 @@ from vitda import Adapter, ImageSet, LastSelector, recipes
 from vitda.training import acceleration
 from vitda.training.device import Runtime
 from vitda.training.domains import TrainingData
-from vitda.training.plan import make_plan
+from vitda.training.plan import Plan
 from vitda.training.setup import Setup
 from vitda.training.step import Stepper
 
@@ -41,7 +41,7 @@ def second_step(head, device):
     parts = {name: getattr(adapter, name) for name in ("refiner", "selector", "schedule", "seed")}
     setup = Setup(backbone=backbone, head=head.to(device), data=data, runtime=runtime, **parts)
     backbone.keep_patches = 0.5
-    stepper = Stepper(setup, make_plan(adapter.schedule, backbone, head, 12, 0.0), range(6))
+    stepper = Stepper(setup, Plan(6, 0, 1e-3, 0.5, 0, 6), range(6))
     refined = torch.rand(12, 3, device=device), torch.ones(3, device=device)
     stepper(0, *refined)
     return lambda: stepper(1, *refined)

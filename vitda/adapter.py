@@ -30,7 +30,7 @@ from .training.setup import Setup
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_BACKBONE = "vit_small_patch16_224.augreg_in21k_ft_in1k"
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 
 
 class Adapter:

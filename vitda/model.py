@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from .backbones import Backbone
 from .data.cache import decode_blocks
 from .data.imageset import ImageSet
 from .data.preprocessing import Preprocessing
+from .progress import progress_bar
 from .training.device import Runtime
 from .training.domains import merge_errors
 from .training.inference import Encoder
@@ -48,9 +48,7 @@ class Model:
         indices = range(world.rank, len(images), world.size)
         errors: dict[int, str] = {}
         parts = []
-        with tqdm(
-            total=len(indices), desc="Predicting", unit="image", leave=False, disable=world.rank != 0
-        ) as bar:
+        with progress_bar("Predicting", len(indices), "image", shown=world.rank == 0) as bar:
             for tokens in encoder(
                 map(torch.from_numpy, decode_blocks(images, indices, self.preprocessing, errors))
             ):

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from ..progress import progress_bar
 from .decode import UnreadableImageError
 from .imageset import ImageSet
 from .preprocessing import Preprocessing
@@ -67,7 +67,7 @@ class ImageCache:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         filled = 0
-        with tqdm(total=len(indices), desc="Reading", unit="image", leave=False, disable=not progress) as bar:
+        with progress_bar("Reading", len(indices), "image", shown=progress) as bar:
             for block in decode_blocks(images, indices, preprocessing, self.errors):
                 self._store(filled, block)
                 filled += len(block)

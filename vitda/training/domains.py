@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..data.augment import Augment, apply_transform
 from ..data.cache import ImageCache
@@ -16,6 +15,7 @@ from ..data.imageset import ImageSet
 from ..data.preprocessing import Preprocessing, to_float
 from ..data.sampling import batch_positions
 from ..data.transfer import to_device
+from ..progress import progress_bar
 from .device import Runtime
 from .distributed import World
 from .inference import Encoder
@@ -54,7 +54,7 @@ class Domain:
         indices = torch.arange(self.count) if indices is None else indices
         owned = self.world.owns(indices)
         parts = (indices[owned] // self.world.size).split(encoder.batch_size)
-        shown = tqdm(parts, desc="Encoding", unit="batch", leave=False, disable=self.world.rank != 0)
+        shown = progress_bar("Encoding", len(parts), "batch", shown=self.world.rank == 0, iterable=parts)
         return self.world.assemble(torch.cat(list(encoder(self._cache[part] for part in shown))), owned)
 
 

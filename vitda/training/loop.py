@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from ..progress import progress_bar
 from .checkpoints import Checkpoints
 from .history import History
 from .plan import Plan, make_plan
@@ -58,8 +58,10 @@ class Run:
     def _train_phases(self) -> None:
         plan, setup = self.plan, self.setup
         savings = plan.frozen_blocks, plan.keep_patches, setup.schedule.grad_checkpointing
-        hidden = setup.runtime.world.rank != 0 or not plan.steps
-        with tqdm(initial=self.step, total=plan.steps, desc="Training", unit="step", disable=hidden) as bar:
+        shown = setup.runtime.world.rank == 0
+        with progress_bar(
+            "Training", plan.steps, "step", shown=shown, initial=self.step, leave=True, smoothing=0
+        ) as bar:
             while self.step < plan.steps and not self.diverged:
                 with setup.backbone.training_with(*savings):
                     self._train_phase(bar)

@@ -1,6 +1,7 @@
 """The one rule that suits a schedule to the data."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,6 +10,12 @@ from ..heads import Head
 from .schedule import Schedule
 
 Value = TypeVar("Value")
+
+_NEAR_GAP, _FAR_GAP = 0.2, 0.45
+# Adaptation sees this many target images, within a range of passes over the target.
+_IMAGES = 3072
+_MIN_EPOCHS, _MAX_EPOCHS = 0.75, 8
+_MAX_REVIEW_INTERVAL = 500
 
 
 @dataclass(frozen=True)
@@ -35,19 +42,44 @@ class Plan:
 def make_plan(
     schedule: Schedule, backbone: Backbone, head: Head, target_size: int, gap: float | None
 ) -> Plan:
-    """Fill in ``schedule``. ``gap``, from 0 to 1, is how badly the probe, if any, fits the target."""
-    steps = _given(schedule.steps, (schedule.source_steps or 0) + 120)
-    source_steps = _given(
-        schedule.source_steps, steps // 2 if gap is None and head.needs_pseudo_labels else 0
-    )
+    """Fill in ``schedule``, given the probe's ``domain_gap``. Without a probe, the domains count as far apart.
+
+    Near domains get a light touch on the last blocks, since training can only lose what the frozen features
+    already have. Far ones first learn new features from the source, in nearly all blocks.
+    """
+    far = 1.0 if gap is None else min(max((gap - _NEAR_GAP) / (_FAR_GAP - _NEAR_GAP), 0.0), 1.0)
+
+    def between(if_near: float, if_far: float) -> float:
+        return if_near + far * (if_far - if_near)
+
+    # Small inputs are cheap, and further from what the backbone was pretrained on.
+    longer = between(1, min(max(224**2 / math.prod(backbone.image_size), 1), 4))
+    images = longer * max(min(_IMAGES, _MAX_EPOCHS * target_size), _MIN_EPOCHS * target_size)
+    adapting = math.ceil(images / schedule.batch_size)
+    on_source = round(far * longer * _IMAGES / 2 / schedule.batch_size) if head.uses_target else 0
+    if schedule.steps is None:
+        source_steps = _given(schedule.source_steps, on_source)
+        steps = source_steps + adapting
+    else:
+        steps = schedule.steps
+        source_steps = _given(schedule.source_steps, steps * on_source // (on_source + adapting))
+    reviews = max(round(between(2, 4)), (steps - source_steps) // _MAX_REVIEW_INTERVAL)
     return Plan(
         steps=int(steps),
         source_steps=int(source_steps),
-        lr=float(_given(schedule.lr, 5e-5)),
-        keep_patches=float(_given(schedule.keep_patches, 0.5)),
-        frozen_blocks=int(_given(schedule.frozen_blocks, backbone.depth // 3)),
-        refine_every=int(_given(schedule.refine_every, max(1, math.ceil((steps - source_steps) / 3)))),
+        lr=float(_given(schedule.lr, between(1e-3, 5e-3) * _weight_scale(backbone))),
+        keep_patches=float(_given(schedule.keep_patches, between(1.0, 0.75))),
+        # The embedding stays frozen with the first block: DINOv2's is so fine that the blocks' rate wrecks it.
+        frozen_blocks=int(_given(schedule.frozen_blocks, round(between(backbone.depth * 2 // 3, 1)))),
+        refine_every=int(_given(schedule.refine_every, max(1, math.ceil((steps - source_steps) / reviews)))),
     )
+
+
+def _weight_scale(backbone: Backbone) -> float:
+    """Return the typical size of the blocks' weights. Adam's steps ignore it, and it varies threefold."""
+    matrices = [weight.detach() for weight in backbone.model.blocks.parameters() if weight.ndim > 1]
+    # Rounded, so that every process and device gets the same.
+    return float(f"{statistics.median(weight.std().item() for weight in matrices):.2g}")
 
 
 def _given(value: Value | None, default: Value) -> Value:

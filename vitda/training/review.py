@@ -14,6 +14,7 @@ from .inference import Encoder
 from .probe import fit_joint_probe, fit_probe
 from .selection import Candidate
 from .setup import Setup, Weights
+from .signals import domain_gap
 
 # Source images in the first fit and in each later review: (at least this many a class, or in all).
 _FIRST_SAMPLE = (100, 3000)
@@ -53,9 +54,11 @@ class Reviewer:
         if _split(head.classifier())[1] is not last and not head.needs_pseudo_labels:
             prefix, last = _split(head.classifier())
             self._assign(last, fit_probe(prefix(source[:, -1]), targets))
-        confidence = head.refinement_inputs(target)[1].max(dim=1).values
+        gap = domain_gap(
+            source[:, 0], labels, target[:, 0], head.source_classifier()(target[:, 0]).softmax(dim=1)
+        )
         self._judge(0, encoder, source, labels, target)
-        return 1 - self.setup.runtime.world.agree(confidence.mean()).item()
+        return self.setup.runtime.world.collect(gap)[0]
 
     @torch.no_grad()
     def review(self, step: int) -> bool:
