@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import timm
 import torch
@@ -22,8 +24,9 @@ def images_for(model, count=3):
     return torch.randn(count, 3, *model.patch_embed.img_size, generator=torch.Generator().manual_seed(1))
 
 
-def papers_mask(length):
+def papers_mask(length, bias=0.0):
     mask = torch.zeros(length, length)
+    mask[2:, :2] = bias
     mask[0, 1] = mask[1, 0] = -torch.inf
     return mask
 
@@ -55,7 +58,7 @@ def test_two_tokens_equal_stock_blocks_on_a_doubled_class_token(options):
     x = model.norm_pre(model._pos_embed(model.patch_embed(images)))
     x = torch.cat([x[:, :1] + backbone.offsets, x[:, 1:]], dim=1)
     for block in model.blocks:
-        x = block(x, attn_mask=papers_mask(x.shape[1]))
+        x = block(x, attn_mask=papers_mask(x.shape[1], math.log(0.5)))
     assert_same_function(torch.stack(backbone(images), dim=1), model.norm(x)[:, :2], backbone)
 
 
@@ -77,21 +80,23 @@ def test_two_tokens_start_near_a_pooled_feature(options):
         assert torch.cosine_similarity(feature, ViTFeatures(model)(images)).min() > 0.9
 
 
-def test_two_tokens_keep_the_pretraining():
+@pytest.mark.parametrize("offset_block", [0, 4])
+def test_two_tokens_start_as_the_pretrained_feature(offset_block):
     backbone = DualTokenViT(PRETRAINED).eval()
+    backbone.offset_block = offset_block
     images = images_for(backbone.model).cumsum(2).cumsum(3) / 200
     stock = timm.create_model(PRETRAINED, pretrained=True, num_classes=0).eval()(images)
     for feature in backbone(images):
-        assert torch.cosine_similarity(feature, stock).min() > 0.98
+        torch.testing.assert_close(feature, stock, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("attention", [explicit_attention, fused_attention])
-@pytest.mark.parametrize("masked", [False, True])
-def test_attention_routes_equal_torchs(attention, masked):
+@pytest.mark.parametrize("bias", [None, 0.0, -0.7])
+def test_attention_routes_equal_torchs(attention, bias):
     qkv = torch.nn.ParameterList([*torch.randn(3, 2, 2, 9, 8, generator=torch.Generator().manual_seed(0))])
-    mask = papers_mask(9) if masked else None
+    mask = None if bias is None else papers_mask(9, bias)
     plain = torch.nn.functional.scaled_dot_product_attention(*qkv, attn_mask=mask, scale=0.3)
-    assert_same_function(attention(*qkv, scale=0.3, dropout=0.0, masked=masked), plain, qkv)
+    assert_same_function(attention(*qkv, 0.3, 0.0, bias), plain, qkv)
 
 
 def test_chunks_equal_one_pass(monkeypatch):
@@ -138,7 +143,7 @@ def test_gradient_checkpointing_keeps_less_and_changes_nothing(wrapper):
 def test_savings_apply_in_training_and_are_undone():
     backbone = DualTokenViT(tiny_vit())
     images, lengths = images_for(backbone.model), []
-    backbone.model.blocks[0].norm1.register_forward_hook(lambda _, x, y: lengths.append(y.shape[1]))
+    backbone.model.blocks[1].norm1.register_forward_hook(lambda _, x, y: lengths.append(y.shape[1]))
     with backbone.training_with(frozen_blocks=1, keep_patches=0.5, checkpointing=False):
         backbone.train().tokens(images).square().sum().backward()
         backbone.eval()(images)

@@ -109,6 +109,7 @@ def _published(
         if refine_every is None
         else refine_every,
         probe=False,
+        keep_guesses=False,
         keep_patches=1.0,
         frozen_blocks=0,
         optimizer=partial(torch.optim.SGD, momentum=0.9, nesterov=nesterov),

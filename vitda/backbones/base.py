@@ -135,11 +135,16 @@ class Backbone(nn.Module):
         return torch.cat([x[:, :prefix], x.gather(1, kept.expand(-1, -1, x.shape[2]))], dim=1)
 
     def _blocks(
-        self, x: Tensor, indices: range, run_block: RunBlock, *, masked: bool, outputs: int | None
+        self, x: Tensor, indices: range, run_block: RunBlock, *, token_bias: float | None, outputs: int | None
     ) -> Tensor:
         """Run the blocks at ``indices``. The model's last computes only its first ``outputs`` positions."""
         for index in indices:
-            arguments = (self.model.blocks[index], x, masked, outputs if index == self.depth - 1 else None)
+            arguments = (
+                self.model.blocks[index],
+                x,
+                token_bias,
+                outputs if index == self.depth - 1 else None,
+            )
             if self.model.grad_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(run_block, *arguments, use_reentrant=False)
             else:

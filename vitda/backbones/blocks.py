@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from .attention import attend, token_mask
 
 
-def run_block(block: nn.Module, x: Tensor, masked: bool, outputs: int | None) -> Tensor:
+def run_block(block: nn.Module, x: Tensor, token_bias: float | None, outputs: int | None) -> Tensor:
     """Apply ``block`` to ``x`` ``[B, N, D]`` and return its first ``outputs`` positions (all for ``None``).
 
-    With ``masked``, positions 0 and 1 can't attend to each other.
+    Unless ``token_bias`` is ``None``, positions 0 and 1 can't attend to each other; see :mod:`.attention`.
     """
     if _is_standard(block):
-        return _standard_block(block, x, masked, outputs)
+        return _standard_block(block, x, token_bias, outputs)
     length = x.shape[1]
-    x = block(x, attn_mask=token_mask(length, length, x)) if masked else block(x)
+    x = block(x) if token_bias is None else block(x, attn_mask=token_mask(length, length, token_bias, x))
     return x[:, :outputs]
 
 
@@ -32,11 +32,11 @@ def _is_standard(block: nn.Module) -> bool:
     )
 
 
-def _standard_block(block: Any, x: Tensor, masked: bool, outputs: int | None) -> Tensor:
+def _standard_block(block: Any, x: Tensor, token_bias: float | None, outputs: int | None) -> Tensor:
     attn = block.attn
     q, k, v = _project(attn, block.norm1(x), outputs)
     dropout = attn.attn_drop.p if attn.training else 0.0
-    mixed = attend(attn.q_norm(q), attn.k_norm(k), v, scale=attn.scale, dropout=dropout, masked=masked)
+    mixed = attend(attn.q_norm(q), attn.k_norm(k), v, attn.scale, dropout, token_bias)
     mixed = attn.proj_drop(attn.proj(attn.norm(mixed.transpose(1, 2).flatten(2))))
     if outputs is not None:
         x = x[:, :outputs]

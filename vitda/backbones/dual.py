@@ -1,5 +1,7 @@
 """WinTR's backbone: a ViT with one class token per domain."""
 
+import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,8 @@ from .features import ViTFeatures
 
 # Small enough to keep a pooled pretrained feature, large enough to give the tokens a gradient.
 _INITIAL_TOKEN_SHARE = 0.1
+# Two copies of a class token would draw twice the attention that the pretrained patches expect.
+_HALF_ATTENTION = -math.log(2)
 
 
 class DualFeatures(NamedTuple):
@@ -23,8 +27,8 @@ class DualTokenViT(Backbone):
     """A timm ViT with a ``[src]`` and a ``[tgt]`` token that can't attend to each other (WinTR).
 
     On distilled DeiT they are the class and distillation tokens. Elsewhere both start as the class token,
-    or as the mean patch if there is none, and learn an offset each. Where the stock model pools patches, a
-    feature is that pooled vector plus a learnt share of the token.
+    which gives exactly the stock feature, and learn an offset each. Without a class token they start as the
+    mean patch. Where the stock model pools patches, a feature is that vector plus a share of the token.
 
     Args:
         model_or_name: A timm model, or a timm name, which loads pretrained weights at 224 px.
@@ -73,13 +77,18 @@ class DualTokenViT(Backbone):
     def _tokens(self, images: Tensor, run_block: RunBlock) -> Tensor:
         x = self._embed(images)
         added = 2 - self.family.own_tokens
-        if added:
-            start = x[:, :1] if added == 1 else x[:, self.model.num_prefix_tokens :].mean(dim=1, keepdim=True)
-            x = torch.cat([start.expand(-1, added, -1), x], dim=1)
         outputs = None if self.family.read_tokens is None else 2
-        x = self._blocks(x, range(self.offset_block), run_block, masked=True, outputs=outputs)
+        run = partial(self._blocks, run_block=run_block, outputs=outputs)
+        token_bias = _HALF_ATTENTION if added else 0.0
+        if added == 2:
+            start = x[:, self.model.num_prefix_tokens :].mean(dim=1, keepdim=True)
+            x = torch.cat([start, start, x], dim=1)
+        # Until their offsets part them, two copies of the class token compute what one does.
+        x = run(x, range(self.offset_block), token_bias=None if added == 1 else token_bias)
+        if added == 1:
+            x = torch.cat([x[:, :1], x], dim=1)
         x = x + nn.functional.pad(self.offsets, (0, 0, 0, x.shape[1] - 2)).to(x.dtype)
-        x = self._blocks(x, range(self.offset_block, self.depth), run_block, masked=True, outputs=outputs)
+        x = run(x, range(self.offset_block, self.depth), token_bias=token_bias)
         tokens = self.family.read(self.model, x[:, :2])
         if outputs is not None:
             return tokens

@@ -26,6 +26,10 @@ class ViTFeatures(Backbone):
 
     def _tokens(self, images: Tensor, run_block: RunBlock) -> Tensor:
         x = self._blocks(
-            self._embed(images), range(self.depth), run_block, masked=False, outputs=self.family.read_tokens
+            self._embed(images),
+            range(self.depth),
+            run_block,
+            token_bias=None,
+            outputs=self.family.read_tokens,
         )
         return self.family.pool(self.model, x)[:, None]

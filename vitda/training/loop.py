@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 # Reading a loss makes the host wait for the device, so it is done for several steps at once.
 _READ_LOSSES_EVERY = 10
 _CHECKPOINTS = 12
+_TENSORS = ("guesses", "pseudo_labels", "class_ratios")
 
 
 class Run:
@@ -81,7 +82,9 @@ class Run:
                 reviews |= not self._read_losses(bar) and not stepper.scaler.is_enabled()
             bar.update()
             if reviews:
-                self.diverged = not self.reviewer.review(self.step)
+                self.diverged = not self.reviewer.review(
+                    self.step, source_only=self.step <= plan.source_steps
+                )
             if self.step == plan.source_steps and self._restart_weights:
                 self.setup.load_weights(self._restart_weights)
                 self._restart_weights = None
@@ -138,8 +141,7 @@ class Run:
                     "restart_weights": self._restart_weights,
                     "stepper": stepper.state_dict() if stepper else None,
                     "history": asdict(findings.history),
-                    "pseudo_labels": findings.pseudo_labels,
-                    "class_ratios": findings.class_ratios,
+                    **{name: getattr(findings, name) for name in _TENSORS},
                     "start": findings.start._asdict() if findings.start else None,
                     "best": findings.best,
                 }
@@ -154,9 +156,8 @@ class Run:
         self._restart_weights, self._stepper_state = saved["restart_weights"], saved["stepper"]
         findings = self.findings
         findings.history, findings.best = History(**saved["history"]), saved["best"]
-        findings.pseudo_labels, findings.class_ratios = map(
-            on_device, (saved["pseudo_labels"], saved["class_ratios"])
-        )
+        for name in _TENSORS:
+            setattr(findings, name, on_device(saved[name]))
         if saved["start"]:
             findings.start = Candidate(**{name: on_device(value) for name, value in saved["start"].items()})
         logger.info("Resuming at step %d of %d", self.step, self.plan.steps)

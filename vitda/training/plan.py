@@ -42,9 +42,9 @@ class Plan:
 def make_plan(
     schedule: Schedule, backbone: Backbone, head: Head, target_size: int, gap: float | None
 ) -> Plan:
-    """Fill in ``schedule``, given the probe's ``domain_gap``. Without a probe, the domains count as far apart.
+    """Fill in ``schedule``, given the probe's ``domain_gap``. Without one, the domains count as far apart.
 
-    Near domains get a light touch on the last blocks, since training can only lose what the frozen features
+    Near domains get a light touch on the later blocks, since training can only lose what the frozen features
     already have. Far ones first learn new features from the source, in nearly all blocks.
     """
     far = 1.0 if gap is None else min(max((gap - _NEAR_GAP) / (_FAR_GAP - _NEAR_GAP), 0.0), 1.0)
@@ -67,10 +67,10 @@ def make_plan(
     return Plan(
         steps=int(steps),
         source_steps=int(source_steps),
-        lr=float(_given(schedule.lr, between(1e-3, 5e-3) * _weight_scale(backbone))),
-        keep_patches=float(_given(schedule.keep_patches, between(1.0, 0.75))),
-        # The embedding stays frozen with the first block: DINOv2's is so fine that the blocks' rate wrecks it.
-        frozen_blocks=int(_given(schedule.frozen_blocks, round(between(backbone.depth * 2 // 3, 1)))),
+        lr=float(_given(schedule.lr, between(2e-3, 5e-3) * _weight_scale(backbone))),
+        keep_patches=float(_given(schedule.keep_patches, between(0.5, 0.75))),
+        # The embedding stays frozen with the first block: DINOv2's is too fine for the blocks' rate.
+        frozen_blocks=int(_given(schedule.frozen_blocks, round(between(backbone.depth // 3, 1)))),
         refine_every=int(_given(schedule.refine_every, max(1, math.ceil((steps - source_steps) / reviews)))),
     )
 

@@ -28,6 +28,7 @@ class Findings:
     """What reviews carry from one to the next."""
 
     history: History = field(default_factory=History)
+    guesses: Tensor | None = None
     pseudo_labels: Tensor | None = None
     class_ratios: Tensor | None = None
     start: Candidate | None = None
@@ -57,16 +58,19 @@ class Reviewer:
         gap = domain_gap(
             source[:, 0], labels, target[:, 0], head.source_classifier()(target[:, 0]).softmax(dim=1)
         )
+        self._keep_guesses(target)
         self._judge(0, encoder, source, labels, target)
         return self.setup.runtime.world.collect(gap)[0]
 
     @torch.no_grad()
-    def review(self, step: int) -> bool:
-        """Review the model after ``step`` steps. Return ``False`` if it is no longer finite."""
+    def review(self, step: int, *, source_only: bool) -> bool:
+        """Review the model after ``step`` steps, all on the source or not. Say whether it is still finite."""
         was_training = self.setup.head.training
         head = self.setup.head.eval()
         encoder, source, labels, target = self._survey(_LATER_SAMPLE)
         finite = all(bool(values.isfinite().all()) for values in (source, target, *head.parameters()))
+        if finite and source_only:
+            self._keep_guesses(target)
         if finite:
             self._judge(step, encoder, source, labels, target)
         head.train(was_training)
@@ -88,8 +92,14 @@ class Reviewer:
         labels = data.source.labels[indices].to(self.setup.runtime.device)
         return encoder, data.source.tokens(encoder, indices), labels, data.target.tokens(encoder)
 
+    def _keep_guesses(self, target: Tensor) -> None:
+        if self.setup.schedule.keep_guesses:
+            self.findings.guesses = self.setup.head.refinement_inputs(target)[1]
+
     def _refine(self, target: Tensor) -> Tensor:
         features, probabilities = self.setup.head.refinement_inputs(target)
+        if self.findings.guesses is not None:
+            probabilities = self.findings.guesses.clone()
         refined = self.setup.refiner(features, probabilities)
         if refined.shape != probabilities.shape or not refined.isfinite().all():
             raise ValueError(

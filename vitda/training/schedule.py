@@ -38,6 +38,8 @@ class Schedule:
         keep_patches: The share of patches that a training image keeps.
         frozen_blocks: How many leading blocks aren't trained.
         refine_every: Steps between reviews, which refine the labels and offer the weights to the selector.
+        keep_guesses: Give the refiner new features but the guesses of the last classifier that hadn't
+            trained on pseudo-labels. The current one's would mostly repeat those labels, errors included.
         optimizer: An optimiser class, or a ``functools.partial`` of one.
         weight_decay: Passed to the optimiser.
         head_lr_scale: The head's learning rate over the backbone's.
@@ -56,6 +58,7 @@ class Schedule:
     keep_patches: float | None = None
     frozen_blocks: int | None = None
     refine_every: int | None = None
+    keep_guesses: bool = True
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
     weight_decay: float = 0.01
     head_lr_scale: float = 10.0

@@ -16,7 +16,7 @@ def label_entropy(labels: Tensor) -> float:
 
 
 def neighbour_agreement(features: Tensor, labels: Tensor) -> float:
-    """Return how far above chance, from 0 to 1, images ``[N, D]`` share their neighbours' ``labels`` ``[N]``."""
+    """Return how far above chance (0 to 1) images ``[N, D]`` share their neighbours' ``labels`` ``[N]``."""
     sample = fixed_order(len(labels), labels.device)[:_MAX_IMAGES]
     features, labels = features[sample], labels[sample]
     chance = (labels.bincount() / len(labels)).square().sum().item()
