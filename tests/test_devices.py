@@ -1,4 +1,5 @@
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -132,3 +133,37 @@ def test_a_model_from_cuda_predicts_on_the_cpu(source, target, tmp_path, precisi
     adapter.save(tmp_path)
     on_cpu = Adapter.load(tmp_path, device="cpu", precision="fp32").predict(target)
     torch.testing.assert_close(adapter.predict(target).probabilities, on_cpu.probabilities, atol=0.05, rtol=0)
+
+
+@pytest.fixture
+def four_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("four_threads")
+def test_lanes_equal_one_pass_and_leave_the_thread_count_alone():
+    adapter, images = tiny_adapter(precision="fp32"), torch.randn(7, 3, 32, 32)
+    backbone = adapter.backbone.train()
+    backbone.keep_patches = 0.5
+    model = acceleration.TokenModel(backbone, adapter.runtime)
+
+    def run(forward):
+        torch.manual_seed(0)
+        tokens = forward(images)
+        return tokens, torch.autograd.grad(tokens.sin().sum(), list(backbone.parameters()), allow_unused=True)
+
+    assert model.lanes.map(lambda _: torch.get_num_threads(), range(4)) == [1] * 4
+    torch.testing.assert_close(run(model), run(backbone.tokens), atol=1e-4, rtol=1e-4)
+    assert_identical(run(model), run(model))
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 4
+
+
+@pytest.mark.usefixtures("four_threads")
+@pytest.mark.parametrize("rate", ["drop_path_rate", "attn_drop_rate", "patch_drop_rate"])
+def test_a_model_with_dropout_trains_repeatably(rate, source, target):
+    first, second = (tiny_adapter(vit=tiny_vit(**{rate: 0.6})).fit(source, target) for _ in "12")
+    assert first.history.losses == second.history.losses

@@ -1,10 +1,12 @@
 """The forward pass that both backbones share."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from timm.layers import PatchDropout
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -12,7 +14,9 @@ from .families import family_of
 from .spec import ModelSpec, create_model, is_feature_weight
 
 # Values in a chunk's activations. Larger tensors leave a CPU's cache and are page-faulted in anew each time.
-_CPU_CHUNK_VALUES = 8 * 200 * 384
+_CPU_VALUES = 800 * 384
+# With fewer rows than this, a matrix product mostly repacks its weights.
+_CPU_ROWS = 800
 
 RunBlock = Callable[..., Tensor]
 
@@ -58,11 +62,10 @@ class Backbone(nn.Module):
 
     @property
     def cpu_chunk(self) -> int:
-        """How many images a CPU processes at once."""
-        kept = self.keep_patches if self.training else 1.0
-        return max(
-            1, int(_CPU_CHUNK_VALUES / (self.model.patch_embed.num_patches * kept * self.num_features))
-        )
+        """How many images the calling thread processes at once on a CPU."""
+        patches = self.model.patch_embed.num_patches * (self.keep_patches if self.training else 1)
+        rows = max(_CPU_ROWS, _CPU_VALUES // self.num_features) * min(torch.get_num_threads(), 2)
+        return 2 ** max(0, round(math.log2(rows / patches)))
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute each block in the backward pass instead of keeping its activations."""
@@ -109,30 +112,42 @@ class Backbone(nn.Module):
             if not is_feature_weight(name) or (blocks > 0 and not is_late):
                 parameter.requires_grad_(False)
 
-    def tokens(self, images: Tensor, run_block: RunBlock | None = None) -> Tensor:
+    def draw_patches(self, images: Tensor) -> Tensor:
+        """Choose the patches ``[B, K]`` that ``images`` keep. ``K`` is 0 if they keep them all."""
+        patches = self.model.patch_embed.num_patches
+        drops_its_own = isinstance(self.model.patch_drop, PatchDropout)
+        if not self.training or self.keep_patches == 1 or drops_its_own:
+            return images.new_empty(images.shape[0], 0, dtype=torch.int64)
+        order = torch.rand(len(images), patches, device=images.device).argsort(dim=1)
+        return order[:, : max(1, round(patches * self.keep_patches))]
+
+    def tokens(self, images: Tensor, kept: Tensor | None = None, run_block: RunBlock | None = None) -> Tensor:
         """Turn normalised images ``[B, 3, H, W]`` into features ``[B, T, D]``.
 
-        ``run_block`` replaces the family's function that runs one block, for example by its compiled form.
+        Args:
+            images: The images.
+            kept: A result of :meth:`draw_patches`, if it is drawn already.
+            run_block: Replaces the family's function that runs one block, for example by its compiled form.
         """
+        kept = self.draw_patches(images) if kept is None else kept
         run_block = run_block or self.family.block
         # A traced graph must work for every batch size, so it isn't split.
         if images.device.type != "cpu" or torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return self._tokens(images, run_block)
-        chunks = images.tensor_split(max(1, -(-len(images) // self.cpu_chunk)))
-        return torch.cat([self._tokens(chunk, run_block) for chunk in chunks])
+            return self._tokens(self._embed(images, kept), run_block)
+        count = max(1, -(-len(images) // self.cpu_chunk))
+        chunks = zip(images.tensor_split(count), kept.tensor_split(count), strict=True)
+        return torch.cat([self._tokens(self._embed(*chunk), run_block) for chunk in chunks])
 
-    def _tokens(self, images: Tensor, run_block: RunBlock) -> Tensor:
+    def _tokens(self, x: Tensor, run_block: RunBlock) -> Tensor:
         raise NotImplementedError
 
-    def _embed(self, images: Tensor) -> Tensor:
+    def _embed(self, images: Tensor, kept: Tensor) -> Tensor:
         x = self.family.embed(self.model, images)
-        if not self.training or self.keep_patches == 1:
+        if not kept.shape[1]:
             return x
         prefix = self.model.num_prefix_tokens
-        patches = x.shape[1] - prefix
-        order = torch.rand(len(x), patches, device=x.device).argsort(dim=1)
-        kept = order[:, : max(1, round(patches * self.keep_patches)), None] + prefix
-        return torch.cat([x[:, :prefix], x.gather(1, kept.expand(-1, -1, x.shape[2]))], dim=1)
+        patches = x.gather(1, (kept[..., None] + prefix).expand(-1, -1, x.shape[2]))
+        return torch.cat([x[:, :prefix], patches], dim=1)
 
     def _blocks(
         self, x: Tensor, indices: range, run_block: RunBlock, *, token_bias: float | None, outputs: int | None

@@ -74,8 +74,7 @@ class DualTokenViT(Backbone):
         if self.offset_block < blocks:
             self.offsets.requires_grad_(False)
 
-    def _tokens(self, images: Tensor, run_block: RunBlock) -> Tensor:
-        x = self._embed(images)
+    def _tokens(self, x: Tensor, run_block: RunBlock) -> Tensor:
         added = 2 - self.family.own_tokens
         outputs = None if self.family.read_tokens is None else 2
         run = partial(self._blocks, run_block=run_block, outputs=outputs)

@@ -24,9 +24,9 @@ class ViTFeatures(Backbone):
         """Turn normalised images ``[B, 3, H, W]`` into features ``[B, D]``."""
         return self.tokens(images)[:, 0]
 
-    def _tokens(self, images: Tensor, run_block: RunBlock) -> Tensor:
+    def _tokens(self, x: Tensor, run_block: RunBlock) -> Tensor:
         x = self._blocks(
-            self._embed(images),
+            x,
             range(self.depth),
             run_block,
             token_bias=None,

@@ -18,7 +18,7 @@ from .imageset import ImageSet
 from .preprocessing import Preprocessing
 
 MEMORY_LIMIT = 2**30
-_BLOCK = 128
+BLOCK = 128
 
 
 def decode_blocks(
@@ -40,8 +40,8 @@ def decode_blocks(
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         apply = pool.map if images.thread_safe else map
-        for start in range(0, len(indices), _BLOCK):
-            yield np.stack(list(apply(decode, indices[start : start + _BLOCK])))
+        for start in range(0, len(indices), BLOCK):
+            yield np.stack(list(apply(decode, indices[start : start + BLOCK])))
 
 
 class ImageCache:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.augment import Augment, apply_transform
-from ..data.cache import ImageCache
+from ..data.cache import BLOCK, ImageCache
 from ..data.decode import UnreadableImageError
 from ..data.imageset import ImageSet
 from ..data.preprocessing import Preprocessing, to_float
@@ -53,8 +53,8 @@ class Domain:
         """Return the unaugmented tokens ``[N, T, D]`` of the images at ``indices`` ``[N]``, or of all."""
         indices = torch.arange(self.count) if indices is None else indices
         owned = self.world.owns(indices)
-        parts = (indices[owned] // self.world.size).split(encoder.batch_size)
-        shown = progress_bar("Encoding", len(parts), "batch", shown=self.world.rank == 0, iterable=parts)
+        parts = (indices[owned] // self.world.size).split(BLOCK)
+        shown = progress_bar("Encoding", len(parts), "block", shown=self.world.rank == 0, iterable=parts)
         return self.world.assemble(torch.cat(list(encoder(self._cache[part] for part in shown))), owned)
 
 

@@ -11,6 +11,7 @@ from ..backbones import Backbone
 from ..data.preprocessing import Preprocessing
 from ..data.transfer import to_device
 from .device import Runtime
+from .lanes import lanes_for
 
 _ACCELERATOR_BATCH = 128
 
@@ -31,20 +32,29 @@ class Encoder:
             for parameter in module.parameters(recurse=False):
                 shared[id(parameter)] = nn.Parameter(parameter.detach().to(runtime.device, dtype), False)
         self.backbone = copy.deepcopy(backbone, shared).to(runtime.device).eval()
-        self.batch_size = self.backbone.cpu_chunk if runtime.device.type == "cpu" else _ACCELERATOR_BATCH
+        self.lanes = lanes_for(runtime.device)
+        self.batch_size = _ACCELERATOR_BATCH
+        if runtime.device.type == "cpu":
+            (self.batch_size,) = self.lanes.map(lambda backbone: backbone.cpu_chunk, [self.backbone])
 
     def __call__(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
         """Turn blocks of stored uint8 images ``[n, H', W', 3]`` into float32 tokens ``[B, T, D]``."""
         waiting = torch.empty(0, *self.preprocessing.stored_shape, dtype=torch.uint8)
         for block in blocks:
             waiting = torch.cat([waiting, block]) if len(waiting) else block
-            while len(waiting) >= self.batch_size:
-                yield self._encode(waiting[: self.batch_size])
-                waiting = waiting[self.batch_size :]
+            whole = len(waiting) - len(waiting) % self.batch_size
+            if whole:
+                yield self._encode_all(waiting[:whole])
+                waiting = waiting[whole:]
         if len(waiting):
-            yield self._encode(F.pad(waiting, (0,) * 7 + (self.batch_size - len(waiting),)))[: len(waiting)]
+            yield self._encode_all(F.pad(waiting, (0,) * 7 + (self.batch_size - len(waiting),)))[
+                : len(waiting)
+            ]
         # Lets the caller join the results even when this process has no images.
         yield torch.empty(0, self.backbone.num_tokens, self.backbone.num_features, device=self.runtime.device)
+
+    def _encode_all(self, pixels: Tensor) -> Tensor:
+        return torch.cat(self.lanes.map(self._encode, pixels.split(self.batch_size)))
 
     @torch.no_grad()
     def _encode(self, pixels: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ..data.sampling import stratified_sample
 from .history import History
 from .inference import Encoder
 from .probe import fit_joint_probe, fit_probe
+from .randomness import reseed
 from .selection import Candidate
 from .setup import Setup, Weights
 from .signals import domain_gap
@@ -65,6 +66,7 @@ class Reviewer:
     @torch.no_grad()
     def review(self, step: int, *, source_only: bool) -> bool:
         """Review the model after ``step`` steps, all on the source or not. Say whether it is still finite."""
+        reseed(self.setup.runtime.device, self.setup.seed, step, "review")
         was_training = self.setup.head.training
         head = self.setup.head.eval()
         encoder, source, labels, target = self._survey(_LATER_SAMPLE)

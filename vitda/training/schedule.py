@@ -46,7 +46,7 @@ class Schedule:
         lr_curve: Maps a phase's progress, from 0 to 1, to a factor on the learning rate.
         loss_ramps: Such a curve for any of the head's named losses.
         grad_checkpointing: Recompute activations in the backward pass, to save memory.
-        compile: Compile the blocks and, on CUDA, replay them as a graph. ``None`` does so in long runs.
+        compile: Compile the blocks and, on CUDA, replay them as a graph. ``None`` does so in long CUDA runs.
     """
 
     steps: int | None = None
