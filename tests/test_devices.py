@@ -1,5 +1,6 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from test_heads import HEADS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vitda import Adapter, ImageSet, LastSelector, recipes
+from vitda import Adapter, DualTokenViT, ImageSet, LastSelector, recipes
 from vitda.training import acceleration
 from vitda.training.device import Runtime
 from vitda.training.domains import TrainingData
@@ -167,3 +168,40 @@ def test_lanes_equal_one_pass_and_leave_the_thread_count_alone():
 def test_a_model_with_dropout_trains_repeatably(rate, source, target):
     first, second = (tiny_adapter(vit=tiny_vit(**{rate: 0.6})).fit(source, target) for _ in "12")
     assert first.history.losses == second.history.losses
+
+
+@pytest.mark.usefixtures("four_threads")
+def test_mixed_precision_in_lanes_and_chunks_is_repeatable_and_follows_plain_autocast(monkeypatch):
+    monkeypatch.setattr(DualTokenViT, "cpu_chunk", 2)
+    adapter, images = tiny_adapter(precision="bf16"), torch.randn(32, 3, 32, 32)
+    model, weights = (
+        acceleration.TokenModel(adapter.backbone, adapter.runtime),
+        list(adapter.backbone.model.blocks.parameters()),
+    )
+    weights[2].data *= 2  # As an optimiser would, after the cast copies were made.
+
+    def gradient(forward):
+        return torch.cat(
+            [part.flatten() for part in torch.autograd.grad(forward(images).sin().sum(), weights)]
+        )
+
+    first = gradient(model)
+    for _ in range(5):
+        assert_identical(gradient(model), first)
+    assert (
+        first - gradient(adapter.runtime.autocast()(adapter.backbone.tokens))
+    ).norm() < 0.02 * first.norm()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_modes_change_nothing(mode, source, target):
+    adapter = tiny_adapter()
+    with mode():
+        probabilities = adapter.fit(source, target).predict(target).probabilities
+    assert_identical(probabilities, tiny_adapter().fit(source, target).predict(target).probabilities)
+
+
+def test_sgd_survives_a_first_step_that_overflows_fp16(source, target):
+    schedule = {"steps": 16, "refine_every": 16, "optimizer": partial(torch.optim.SGD, momentum=0.9)}
+    losses = losses_of(source, target, precision="fp16", schedule=schedule)
+    assert len(losses) == 16 and losses.isfinite().all()

@@ -17,6 +17,7 @@ def test_two_processes_train_one_model(source, target, tmp_path):
     assert_identical(first["resumed"], first["weights"])
     name = "blocks.2.mlp.fc1.weight"
     assert not torch.equal(first["weights"][f"backbone.model.{name}"], tiny_vit().state_dict()[name])
+    assert first["own shards refused"]
     assert first["sizes"] == [(2, 4)]  # Each process's anchors meet the keys of both.
 
     # The target's 21 images don't divide by two.

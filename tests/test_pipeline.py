@@ -24,9 +24,17 @@ def noise(*shape):
     return np.random.default_rng(0).integers(20, 230, (*shape, 3), dtype=np.uint8)
 
 
-@given(st.integers(8, 120), st.integers(8, 120), st.sampled_from([0.875, 0.9, 1.0]))
-def test_the_evaluation_view_is_timms(height, width, crop_pct):
-    image, settings = Image.fromarray(noise(height, width)), vars(PREPROCESSING) | {"crop_pct": crop_pct}
+@given(
+    st.integers(8, 120),
+    st.integers(8, 120),
+    st.sampled_from([0.875, 0.9, 1.0]),
+    st.sampled_from(["center", "squash"]),
+)
+def test_the_evaluation_view_is_timms(height, width, crop_pct, crop_mode):
+    image, settings = (
+        Image.fromarray(noise(height, width)),
+        vars(PREPROCESSING) | {"crop_pct": crop_pct, "crop_mode": crop_mode},
+    )
     preprocessing = Preprocessing(**settings)
     ours = preprocessing.centre(torch.tensor(preprocessing.resize(image))[None])[0]
     theirs = timm.data.create_transform(settings.pop("size"), **settings)(image)

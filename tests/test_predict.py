@@ -32,7 +32,9 @@ def test_predict_equals_the_plain_module_on_timms_preprocessing(source, target, 
 def test_a_prediction_does_not_depend_on_the_images_beside_it(adapter, target):
     together = adapter.predict(target)
     for row in (0, 9, 20):
-        assert_identical(adapter.predict([together.paths[row]]).probabilities[0], together.probabilities[row])
+        alone = [together.paths[row]]
+        assert_identical(adapter.embed(alone)[0], adapter.embed(target)[row])
+        torch.testing.assert_close(adapter.predict(alone).probabilities[0], together.probabilities[row])
 
 
 def test_one_bad_file_costs_only_its_own_row(adapter, tmp_path, caplog):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from helpers import assert_identical, coloured, tiny_adapter, weights_of
 
@@ -65,3 +66,13 @@ def test_a_damaged_checkpoint_is_reported(source, target, tmp_path):
     checkpoint.write_bytes(checkpoint.read_bytes()[:5000])
     with pytest.raises(ValueError, match="is damaged"):
         tiny_adapter().fit(source, target, run_dir=tmp_path)
+
+
+def test_a_finished_run_can_be_asked_for_again_even_with_numpy_settings(source, target, tmp_path):
+    schedule = {"weight_decay": np.float64(0.1), "lr_curve": np.cos}
+    adapter = tiny_adapter(schedule=schedule, selector=LastSelector(), seed=np.int64(1))
+    first = weights_of(adapter.fit(source, target, run_dir=tmp_path))
+    assert_identical(weights_of(adapter.fit(source, target, run_dir=tmp_path)), first)
+    adapter.seed = np.int64(2)
+    with pytest.raises(ValueError, match="other seed"):
+        adapter.fit(source, target, run_dir=tmp_path)

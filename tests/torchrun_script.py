@@ -38,4 +38,8 @@ seen = {
     "confusion": adapter.evaluate(target).confusion,
     "sizes": sorted(sizes),
 }
+try:
+    adapter.predict(predictions.paths[int(os.environ["RANK"]) :: 2])
+except ValueError as error:
+    seen["own shards refused"] = "different images" in str(error)
 torch.save(seen, out / f"{os.environ['RANK']}.pt")

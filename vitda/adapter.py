@@ -23,7 +23,7 @@ from .training.distributed import is_writer
 from .training.domains import TrainingData, Transform, refuse_unreadable
 from .training.history import History
 from .training.loop import Run
-from .training.randomness import private_randomness, reseed
+from .training.randomness import reseed
 from .training.schedule import Schedule
 from .training.selection import Selector, StructureSelector
 from .training.setup import Setup
@@ -123,12 +123,12 @@ class Adapter:
             run_dir: A folder for checkpoints, from which the same call resumes.
         """
         device = self.runtime.device
-        with private_randomness(device, self.seed), torch.enable_grad():
+        with self.runtime.isolated(self.seed):
             source_set, target_set = ImageSet(source, labelled=True), ImageSet(target, labelled=False)
             monitor_set = None if monitor is None else ImageSet(monitor, labelled=True)
-            backbone = self.backbone.with_tokens(self.head.num_tokens)
+            backbone = self.backbone.to(device, torch.float32).with_tokens(self.head.num_tokens)
             self.schedule.check(backbone.depth, self.runtime.world.size)
-            backbone.spec.check(backbone.model.float())
+            backbone.spec.check(backbone.model)
             reseed(device, self.seed, "data")
             data = TrainingData.read(
                 source_set, target_set, monitor_set, self.preprocessing, self.transform, self.runtime.world
@@ -137,7 +137,7 @@ class Adapter:
             self.head.build(backbone.num_features, len(data.classes))
             flatten_classifier(self.head.classifier())
             setup = Setup(
-                backbone=backbone.to(device),
+                backbone=backbone,
                 head=self.head.to(device),
                 data=data,
                 refiner=self.refiner,
@@ -194,7 +194,8 @@ class Adapter:
     ) -> Self:
         """Open a saved model. A further ``fit`` starts from its backbone, with the default method."""
         runtime = Runtime.choose(device, precision)
-        runtime.world.collect(None)  # The writing process may still be in save.
+        with runtime.isolated(0):
+            runtime.world.collect(None)  # The writing process may still be in save.
         model, history = load_model(path)
         adapter = cls(model.backbone.to(runtime.device), device=runtime.device, precision=runtime.dtype)
         model.classifier.to(runtime.device)
@@ -208,5 +209,5 @@ class Adapter:
         return self._model
 
     def _run(self, images: ImageSet, *, classify: bool) -> tuple[Tensor, dict[int, str]]:
-        with private_randomness(self.runtime.device, self.seed):
+        with self.runtime.isolated(self.seed):
             return self._trained.run(images, self.runtime, classify=classify)

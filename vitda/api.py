@@ -7,7 +7,7 @@ from .data.decode import UnreadableImageError
 from .data.folders import MissingLabelsError
 from .data.imageset import ImageSet
 from .heads import AdversarialHead, Batch, Head, SourceOnlyHead, WinWinHead
-from .losses import CDANLoss, CentroidLoss, ContrastiveLoss, DANNLoss, MMDLoss
+from .losses import AdversarialLoss, CDANLoss, CentroidLoss, ContrastiveLoss, DANNLoss, MMDLoss
 from .refiners import ConsensusRefiner, KMeansRefiner, KNNRefiner, NoRefiner
 from .results import Metrics, Predictions
 from .training.history import History
@@ -17,6 +17,7 @@ from .training.selection import Candidate, LastSelector, StructureSelector
 __all__ = [
     "Adapter",
     "AdversarialHead",
+    "AdversarialLoss",
     "Augment",
     "Batch",
     "CDANLoss",

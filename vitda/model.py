@@ -45,6 +45,7 @@ class Model:
             those images' errors.
         """
         world, encoder = runtime.world, Encoder(self.backbone, self.preprocessing, runtime)
+        world.require_same(images)
         indices = range(world.rank, len(images), world.size)
         errors: dict[int, str] = {}
         parts = []

@@ -4,6 +4,8 @@
 hidden from each other, and all other positions add ``token_bias`` to their scores for them.
 """
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -49,7 +51,8 @@ def fused_attention(
         return F.scaled_dot_product_attention(q, k, v, scale=scale, dropout_p=dropout)
     if token_bias:
         mask = token_mask(q.shape[2], k.shape[2], token_bias, v)
-        with sdpa_kernel(_MASK_KERNELS):
+        # The choice of kernels is global, so it isn't touched from a CPU's threads.
+        with sdpa_kernel(_MASK_KERNELS) if q.is_cuda else nullcontext():
             return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, dropout_p=dropout)
     # Flash attention takes no mask, and without a bias the mask touches only two queries.
     token_queries, other_queries = q.split([2, q.shape[2] - 2], dim=2)

@@ -106,11 +106,18 @@ class Backbone(nn.Module):
 
     def _freeze(self, blocks: int) -> None:
         """Stop training timm's unused classifier, the first ``blocks`` blocks and all before them."""
-        later = {id(parameter) for parameter in self.model.blocks[blocks:].parameters()}
-        for name, parameter in self.model.named_parameters():
-            is_late = id(parameter) in later or name.startswith(("norm.", "fc_norm.", "attn_pool."))
-            if not is_feature_weight(name) or (blocks > 0 and not is_late):
-                parameter.requires_grad_(False)
+        unused = [weight for name, weight in self.model.named_parameters() if not is_feature_weight(name)]
+        early = [*self.embedding_parameters(), *self.model.blocks[:blocks].parameters()] if blocks else []
+        for parameter in (*unused, *early):
+            parameter.requires_grad_(False)
+
+    def embedding_parameters(self) -> list[nn.Parameter]:
+        """Return the timm model's parameters that come before its first block."""
+        return [
+            parameter
+            for name, parameter in self.model.named_parameters()
+            if is_feature_weight(name) and not name.startswith(("blocks.", "norm.", "fc_norm.", "attn_pool."))
+        ]
 
     def draw_patches(self, images: Tensor) -> Tensor:
         """Choose the patches ``[B, K]`` that ``images`` keep. ``K`` is 0 if they keep them all."""

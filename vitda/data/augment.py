@@ -126,7 +126,10 @@ def apply_transform(
 
 def _warp(pixels: Tensor, warps: Tensor, size: tuple[int, int]) -> Tensor:
     grid = F.affine_grid(to_device(warps, pixels.device), [len(pixels), 3, *size], align_corners=False)
-    return F.grid_sample(to_float(pixels), grid, padding_mode="border", align_corners=False)
+    # Repeats the edge pixels, for which MPS has no padding mode.
+    for coordinates, side in zip(grid.unbind(3), (pixels.shape[2], pixels.shape[1]), strict=True):
+        coordinates.clamp_(1 / side - 1, 1 - 1 / side)
+    return F.grid_sample(to_float(pixels), grid, align_corners=False)
 
 
 def _rectangles(count: int, area: tuple[float, float], aspect: float) -> Tensor:

@@ -20,6 +20,7 @@ class Preprocessing:
         std: Divides each channel.
         crop_pct: The share of the resized image's shorter side that the crop keeps.
         interpolation: The name of a Pillow resampling filter.
+        crop_mode: ``"squash"`` resizes both sides instead of keeping the image's proportions.
     """
 
     size: tuple[int, int]
@@ -27,6 +28,7 @@ class Preprocessing:
     std: tuple[float, ...]
     crop_pct: float
     interpolation: str
+    crop_mode: str = "center"
 
     def __post_init__(self) -> None:
         if not 0 < self.crop_pct <= 1:
@@ -41,6 +43,7 @@ class Preprocessing:
             tuple(config.get("std", IMAGENET_DEFAULT_STD)),
             min(config.get("crop_pct", 0.875), 1.0) if crop_pct is None else crop_pct,
             config.get("interpolation", "bicubic"),
+            config.get("crop_mode", "center"),
         )
 
     @property
@@ -57,8 +60,10 @@ class Preprocessing:
     def resize(self, image: Image.Image) -> np.ndarray:
         """Turn an RGB image into uint8 ``[H', W', 3]``: the centre crop with its margins."""
         height, width = self.size
-        scale = max(int(height / self.crop_pct) / image.height, int(width / self.crop_pct) / image.width)
-        full_height, full_width = int(image.height * scale + 1e-6), int(image.width * scale + 1e-6)
+        full_height, full_width = int(height / self.crop_pct), int(width / self.crop_pct)
+        if self.crop_mode != "squash":
+            scale = max(full_height / image.height, full_width / image.width)
+            full_height, full_width = int(image.height * scale + 1e-6), int(image.width * scale + 1e-6)
         top = round((full_height - height) / 2) - self.margins[0]
         left = round((full_width - width) / 2) - self.margins[1]
         rows, columns, _ = self.stored_shape

@@ -65,7 +65,11 @@ class Head(nn.Module):
 
     def source_losses(self, features: Any, labels: Tensor) -> dict[str, Tensor]:
         """Return the losses of a step on the source alone, with ``features`` as in :class:`Batch`."""
-        return {"source": F.cross_entropy(self.source_classifier()(features), labels)}
+        if isinstance(features, Tensor):
+            return {"source": F.cross_entropy(self.source_classifier()(features), labels)}
+        # Both tokens learn, so that the model can predict at any step.
+        logits = self.source_classifier()(features[0]), self.classifier()(features[1])
+        return {"source": (F.cross_entropy(logits[0], labels) + F.cross_entropy(logits[1], labels)) / 2}
 
     def refinement_inputs(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Turn target tokens ``[N, T, D]`` into a refiner's features ``[N, D]`` and guesses ``[N, C]``."""

@@ -62,9 +62,3 @@ class WinWinHead(Head):
     def source_classifier(self) -> nn.Module:
         """Return the classifier of the ``[src]`` token, ``[B, D]`` to ``[B, C]``."""
         return self.source_linear
-
-    def source_losses(self, features: Any, labels: Tensor) -> dict[str, Tensor]:
-        """Train both tokens ``(src, tgt)`` on the source, so that the model can predict at any step."""
-        src, tgt = features
-        on_src = F.cross_entropy(self.source_classifier()(src), labels)
-        return {"source": (on_src + F.cross_entropy(self.classifier()(tgt), labels)) / 2}

@@ -1,6 +1,7 @@
 """The backbone's training pass, by the fastest route: CPU lanes, compilation and CUDA graphs."""
 
 import functools
+import gc
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -29,16 +30,46 @@ class TokenModel(nn.Module):
 
     def __init__(self, backbone: Backbone, runtime: Runtime) -> None:
         super().__init__()
-        self.backbone, self.runtime = backbone, runtime
+        self.backbone, self.runtime = backbone.train(), runtime
         self.run_block: Callable[..., Tensor] = backbone.family.block
         # Lanes would take their random numbers in no fixed order.
         self.lanes = Lanes(1) if _has_dropout(backbone) else lanes_for(runtime.device)
+        # A CPU's chunks use each weight many times, so they run on a copy that is cast once a step.
+        working = runtime.cast_copy(backbone) if runtime.device.type == "cpu" else backbone
+        self._tokens = working.tokens
+        self._trained, self._working = (
+            [weight for weight in model.parameters() if weight.requires_grad] for model in (backbone, working)
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         """Run the backbone in mixed precision."""
         parts = self._parts(images)
-        trained = [parameter for parameter in self.backbone.parameters() if parameter.requires_grad]
-        return parts[0]() if len(parts) == 1 else self.lanes.differentiable(parts, trained)
+        if self.runtime.device.type != "cpu" or not self._trained:
+            return torch.cat(self.lanes.map(lambda part: part(), parts))
+        return self.lanes.differentiable(parts, self._trained, self._working)
+
+    def accelerate(self, images: Tensor) -> None:
+        """Compile the blocks for batches like ``images`` and record a CUDA graph, if that works here."""
+        eager = self.run_block
+        try:
+            self.run_block = _compiled(eager)
+            for part in self._parts(images):  # One at a time, since tracing isn't thread-safe.
+                self.lanes.map(self._warm_up, [part])
+        except Exception as error:  # No compiler, no Triton or an unsupported layer, each with its own type.
+            logger.warning("Training without compilation, which failed: %s", error)
+            self.run_block = eager
+        # Graphs can hold neither checkpointing's saved generator states nor DDP's hooks.
+        if images.is_cuda and self.runtime.world.size == 1 and not self.backbone.model.grad_checkpointing:
+            gc.collect()  # An earlier phase's graph is in a reference cycle, and holds its memory.
+            try:
+                torch.cuda.make_graphed_callables(self, (images.clone(),), allow_unused_input=True)
+            except RuntimeError as error:
+                logger.warning("Training without a CUDA graph, which failed: %s", error)
+
+    def _warm_up(self, part: Callable[[], Tensor]) -> None:
+        # Each phase and shape adds variants of the one function, and torch allows only 8 by default.
+        with torch._dynamo.config.patch(recompile_limit=64):
+            torch.autograd.grad(part().sum(), self._working, allow_unused=True)
 
     def _parts(self, images: Tensor) -> list[Callable[[], Tensor]]:
         count, kept = min(self.lanes.count, len(images)), self.backbone.draw_patches(images)
@@ -46,24 +77,8 @@ class TokenModel(nn.Module):
         return [functools.partial(self._run, *share) for share in shares]
 
     def _run(self, images: Tensor, kept: Tensor) -> Tensor:
-        # A CUDA graph can't hold cached casts, and only the CPU's chunks use a weight twice.
-        with self.runtime.autocast(cache=self.runtime.device.type == "cpu"):
-            return self.backbone.tokens(images, kept, self.run_block).float()
-
-    def accelerate(self, images: Tensor) -> None:
-        """Compile the blocks for batches like ``images``, if that works here, and record a CUDA graph."""
-        eager = self.run_block
-        try:
-            self.run_block = _compiled(eager)
-            for part in self._parts(images):  # One at a time, since tracing isn't thread-safe.
-                self.lanes.map(lambda run: run().sum().backward(), [part])
-        except Exception as error:  # No compiler, no Triton or an unsupported layer, each with its own type.
-            logger.warning("Training without compilation, which failed: %s", error)
-            self.run_block = eager
-        self.zero_grad()
-        # Graphs can hold neither checkpointing's saved generator states nor DDP's hooks.
-        if images.is_cuda and self.runtime.world.size == 1 and not self.backbone.model.grad_checkpointing:
-            torch.cuda.make_graphed_callables(self, (images.clone(),), allow_unused_input=True)
+        with self.runtime.autocast():
+            return self._tokens(images, kept, self.run_block).float()
 
 
 def _has_dropout(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ import pickle
 import zipfile
 import zlib
 from collections.abc import Mapping
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,10 @@ class Checkpoints:
             raise ValueError(f"{self.path} is damaged. Delete it to train from the start.") from error
         if version > FORMAT:
             raise ValueError(f"{self.path} has format {version}, which needs a newer vitda.")
+        # A fit that ended left its selected weights in the backbone, and may be asked for again.
+        best = saved["state"]["best"]
+        if best and _weights_checksum(best["backbone"]) == self.identity["backbone weights"]:
+            del saved["identity"]["backbone weights"]
         # Only what both know, so that a release with a further setting still resumes.
         differences = [
             f"{name} (was {was}, is {self.identity[name]})"
@@ -74,7 +79,7 @@ def _identity(setup: Setup) -> dict[str, str]:
         "classes": data.classes,
         "target images": f"{data.target.count} with checksum {data.target.checksum:08x}",
         "backbone": setup.backbone.spec,
-        "backbone weights": f"checksum {_checksum(list(setup.backbone.weights().values()))}",
+        "backbone weights": _weights_checksum(setup.backbone.weights()),
         "head": setup.head,
         "preprocessing": data.preprocessing,
         "transform": data.transform,
@@ -92,6 +97,10 @@ def _identity(setup: Setup) -> dict[str, str]:
     return {name: _describe(value) for name, value in (parts | settings).items()}
 
 
+def _weights_checksum(weights: dict[str, Tensor]) -> str:
+    return f"checksum {_checksum(list(weights.values()))}"
+
+
 def _checksum(tensors: list[Tensor]) -> str:
     value = 0
     for tensor in tensors:
@@ -99,9 +108,14 @@ def _checksum(tensors: list[Tensor]) -> str:
     return f"{value:08x}"
 
 
+def _is_setting(value: Any) -> bool:
+    is_pipeline = isinstance(value, list) and bool(value) and all(map(callable, value))
+    return is_pipeline or isinstance(value, str | Number | tuple)
+
+
 def _describe(value: Any) -> str:
     """Return a text that is the same in every process, unlike a ``repr`` with an address in it."""
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, str | Number):
         return str(value)
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_describe, value))}]"
@@ -118,9 +132,7 @@ def _describe(value: Any) -> str:
         settings = vars(value)
     elif hasattr(value, "__dict__"):
         # Other attributes may be what the object has gathered while running.
-        settings = {
-            name: item for name, item in vars(value).items() if isinstance(item, str | int | float | tuple)
-        }
+        settings = {name: item for name, item in vars(value).items() if _is_setting(item)}
         settings |= dict(value.named_children()) if isinstance(value, nn.Module) else {}
     public = {
         name: item for name, item in settings.items() if not name.startswith("_") and name != "training"

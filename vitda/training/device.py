@@ -1,13 +1,19 @@
 """Where, and in what precision, a model runs."""
 
+import copy
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from .distributed import World
+from .randomness import private_randomness
+
+Module = TypeVar("Module", bound=nn.Module)
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,13 +35,35 @@ class Runtime:
             dtype = _fastest_dtype(chosen)
         if not isinstance(dtype, torch.dtype) or dtype not in _PRECISIONS.values():
             raise ValueError(f"precision must be one of {list(_PRECISIONS)}, not {precision!r}.")
-        return cls(chosen, dtype, World.join(chosen))
+        return cls(chosen, dtype, World.join())
 
-    def autocast(self, *, cache: bool = True) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         """Run matrix products in ``dtype``."""
         if not torch.amp.is_autocast_available(self.device.type):
             return nullcontext()
-        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=cache)
+        # The cache of cast weights is shared by all threads, outlives a step in a caller's own autocast, and
+        # can't be part of a CUDA graph.
+        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
+
+    def cast_copy(self, module: Module) -> Module:
+        """Return a copy of ``module`` with its matrix weights in ``dtype``. It shares all other tensors."""
+        tensors = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        for layer in module.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and self.dtype != torch.float32:
+                for weight in layer.parameters(recurse=False):
+                    tensors[id(weight)] = nn.Parameter(weight.detach().to(self.dtype), weight.requires_grad)
+        return copy.deepcopy(module, tensors)
+
+    @contextmanager
+    def isolated(self, seed: int) -> Iterator[None]:
+        """Work on this device under ``seed``, whatever modes the caller is in, and restore those."""
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+            for kind in {"cpu", self.device.type}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            with private_randomness(self.device, seed), torch.inference_mode(False), torch.enable_grad():
+                yield
 
 
 def _choose_device(requested: str | torch.device | None) -> torch.device:

@@ -2,12 +2,16 @@
 
 import atexit
 import os
+import zlib
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ..data.imageset import ImageSet
 
 Value = TypeVar("Value")
 
@@ -40,13 +44,23 @@ class World:
     size: int = 1
 
     @classmethod
-    def join(cls, device: torch.device) -> "World":
+    def join(cls) -> "World":
         """Use the caller's process group, or start one under ``torchrun``."""
         if _launched() and not _joined():
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         return cls(dist.get_rank(), dist.get_world_size()) if _joined() else cls()
+
+    def require_same(self, images: ImageSet) -> None:
+        """Raise ``ValueError`` unless all processes have these images, since they share them out by index."""
+        if self.size == 1:
+            return
+        # Not whole paths: each machine may keep its copy elsewhere.
+        names = [PurePath(path).parts[-2:] for path in images.paths]
+        if len(set(self.collect(zlib.crc32(ascii((names, images.labels)).encode())))) > 1:
+            raise ValueError(
+                f"The processes were given different images as {images.name}. Give each the whole set, in "
+                "the same order (seed any random split): vitda shares it out."
+            )
 
     def owns(self, indices: Tensor) -> Tensor:
         """Say which of ``indices`` ``[N]`` are this process's, as booleans ``[N]``."""

@@ -35,6 +35,7 @@ class Domain:
     def __init__(
         self, images: ImageSet, labels: Tensor | None, preprocessing: Preprocessing, world: World
     ) -> None:
+        world.require_same(images)
         self.count, self.world = len(images), world
         self.labels = torch.empty(0, dtype=torch.int64) if labels is None else labels
         # With fewer images than processes, some borrow one to train on.

@@ -1,11 +1,10 @@
 """Run a backbone over many images."""
 
-import copy
 from collections.abc import Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backbones import Backbone
 from ..data.preprocessing import Preprocessing
@@ -26,12 +25,7 @@ class Encoder:
 
     def __init__(self, backbone: Backbone, preprocessing: Preprocessing, runtime: Runtime) -> None:
         self.preprocessing, self.runtime = preprocessing, runtime
-        shared = {}
-        for module in backbone.modules():
-            dtype = runtime.dtype if isinstance(module, nn.Linear | nn.Conv2d) else None
-            for parameter in module.parameters(recurse=False):
-                shared[id(parameter)] = nn.Parameter(parameter.detach().to(runtime.device, dtype), False)
-        self.backbone = copy.deepcopy(backbone, shared).to(runtime.device).eval()
+        self.backbone = runtime.cast_copy(backbone.to(runtime.device)).eval()
         self.lanes = lanes_for(runtime.device)
         self.batch_size = _ACCELERATOR_BATCH
         if runtime.device.type == "cpu":

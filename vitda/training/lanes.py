@@ -38,9 +38,14 @@ class Lanes:
         """Return ``function``'s results in order. Grad mode and autocast don't carry over into a lane."""
         return list((map if self.count == 1 else self._pool.map)(function, *arguments))
 
-    def differentiable(self, parts: Sequence[Callable[[], Tensor]], parameters: Sequence[Tensor]) -> Tensor:
-        """Join the results ``[b, ...]`` of ``parts`` into ``[B, ...]``, with both passes run in the lanes."""
-        return _InLanes.apply(self, parts, *parameters)
+    def differentiable(
+        self, parts: Sequence[Callable[[], Tensor]], parameters: Sequence[Tensor], copies: Sequence[Tensor]
+    ) -> Tensor:
+        """Join the results ``[b, ...]`` of ``parts`` into ``[B, ...]``, with both passes run in the lanes.
+
+        The parts compute with ``copies``, which get the values of ``parameters`` and give back gradients.
+        """
+        return _InLanes.apply(self, parts, copies, *parameters)
 
 
 def lanes_for(device: torch.device) -> Lanes:
@@ -56,19 +61,31 @@ def _lanes(threads: int, process: int) -> Lanes:
 
 class _InLanes(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, lanes: Lanes, parts: Sequence[Callable[[], Tensor]], *parameters: Tensor) -> Tensor:
-        ctx.lanes, ctx.parameters = lanes, parameters
-        ctx.outputs = lanes.map(lambda part: part(), parts)
+    def forward(
+        ctx: Any,
+        lanes: Lanes,
+        parts: Sequence[Callable[[], Tensor]],
+        copies: Sequence[Tensor],
+        *parameters: Tensor,
+    ) -> Tensor:
+        for copy, parameter in zip(copies, parameters, strict=True):
+            copy.copy_(parameter)
+        ctx.lanes, ctx.copies = lanes, copies
+        with torch.enable_grad():
+            ctx.outputs = lanes.map(lambda part: part(), parts)
         return torch.cat(ctx.outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         def differentiate(output: Tensor, gradient: Tensor) -> Sequence[Tensor | None]:
-            return torch.autograd.grad(output, ctx.parameters, gradient, allow_unused=True)
+            return torch.autograd.grad(output, ctx.copies, gradient, allow_unused=True)
 
         shares = ctx.lanes.map(differentiate, ctx.outputs, gradients[0].split(list(map(len, ctx.outputs))))
         # Added in a fixed order, so the result doesn't depend on which lane finished first.
         totals = [
-            None if first is None else sum(others, first) for first, *others in zip(*shares, strict=True)
+            None
+            if first is None
+            else functools.reduce(Tensor.add_, others, first.to(torch.float32, copy=True))
+            for first, *others in zip(*shares, strict=True)
         ]
-        return None, None, *totals
+        return None, None, None, *totals

@@ -43,6 +43,7 @@ class Run:
     def train(self) -> History:
         """Run all phases, leave the selected weights in the model and return the record."""
         saved = self.checkpoints.load() if self.checkpoints else None
+        self.setup.agree_on_weights()
         first_weights = self.setup.weights()
         try:
             if saved:
@@ -129,6 +130,10 @@ class Run:
         bar.set_postfix(loss=f"{rows[-1]['loss']:.3f}", refresh=False)
         return bool(means.isfinite().all())
 
+    def _stateful_parts(self) -> dict[str, Any]:
+        parts = {"refiner": self.setup.refiner, "selector": self.setup.selector}
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
     def _save(self, stepper: Stepper | None) -> None:
         if self.checkpoints:
             findings = self.findings
@@ -144,6 +149,7 @@ class Run:
                     **{name: getattr(findings, name) for name in _TENSORS},
                     "start": findings.start._asdict() if findings.start else None,
                     "best": findings.best,
+                    "parts": {name: part.state_dict() for name, part in self._stateful_parts().items()},
                 }
             )
 
@@ -160,4 +166,6 @@ class Run:
             setattr(findings, name, on_device(saved[name]))
         if saved["start"]:
             findings.start = Candidate(**{name: on_device(value) for name, value in saved["start"].items()})
+        for name, part in self._stateful_parts().items():
+            part.load_state_dict(saved["parts"][name])
         logger.info("Resuming at step %d of %d", self.step, self.plan.steps)

@@ -11,7 +11,7 @@ import torch
 
 def derive_seed(*parts: int | str) -> int:
     """Return a 32-bit seed that is unrelated to that of any other ``parts``."""
-    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest())
+    return int.from_bytes(hashlib.blake2s("/".join(map(str, parts)).encode(), digest_size=4).digest())
 
 
 def reseed(device: torch.device, *parts: int | str) -> None:

@@ -50,12 +50,9 @@ class Reviewer:
         encoder, source, labels, target = self._survey(_FIRST_SAMPLE)
         if not (source.isfinite().all() and target.isfinite().all()):
             raise FloatingPointError("The backbone's features aren't finite. Check its weights, or use fp32.")
-        targets = F.one_hot(labels, self.num_classes).float()
-        prefix, last = _split(head.source_classifier())
-        self._assign(last, fit_probe(prefix(source[:, 0]), targets))
-        if _split(head.classifier())[1] is not last and not head.needs_pseudo_labels:
-            prefix, last = _split(head.classifier())
-            self._assign(last, fit_probe(prefix(source[:, -1]), targets))
+        self._probe(head.source_classifier(), source[:, 0], labels)
+        if not self._has_one_classifier() and not head.needs_pseudo_labels:
+            self._probe(head.classifier(), source[:, -1], labels)
         gap = domain_gap(
             source[:, 0], labels, target[:, 0], head.source_classifier()(target[:, 0]).softmax(dim=1)
         )
@@ -72,6 +69,8 @@ class Reviewer:
         encoder, source, labels, target = self._survey(_LATER_SAMPLE)
         finite = all(bool(values.isfinite().all()) for values in (source, target, *head.parameters()))
         if finite and source_only:
+            if self.setup.schedule.probe and head.needs_pseudo_labels and self._has_one_classifier():
+                self._probe(head.classifier(), source[:, 0], labels)  # It was last fitted to pseudo-labels.
             self._keep_guesses(target)
         if finite:
             self._judge(step, encoder, source, labels, target)
@@ -152,6 +151,13 @@ class Reviewer:
             ]
             findings.best = setup.weights()
             findings.history.selection = row | {"absent_classes": absent}
+
+    def _has_one_classifier(self) -> bool:
+        return _split(self.setup.head.classifier())[1] is _split(self.setup.head.source_classifier())[1]
+
+    def _probe(self, classifier: nn.Module, features: Tensor, labels: Tensor) -> None:
+        prefix, last = _split(classifier)
+        self._assign(last, fit_probe(prefix(features), F.one_hot(labels, self.num_classes).float()))
 
     def _assign(self, linear: nn.Linear, fitted: tuple[Tensor, Tensor]) -> None:
         for parameter, value in zip((linear.weight, linear.bias), fitted, strict=True):

@@ -85,6 +85,9 @@ class Schedule:
             )
         if not callable(self.optimizer):
             raise TypeError(f"optimizer must be a class such as torch.optim.SGD, not {self.optimizer!r}.")
+        kind = getattr(self.optimizer, "func", self.optimizer)
+        if self.lr is None and kind not in (torch.optim.AdamW, torch.optim.Adam):
+            raise ValueError("The default lr suits AdamW only. Give lr with another optimizer.")
         if self.steps == 0 and not self.probe:
             raise ValueError("With steps=0 and probe=False nothing would be trained.")
         if self.restart and self.steps is not None and self.source_steps == self.steps > 0:

@@ -28,6 +28,11 @@ class Setup:
     runtime: Runtime
     seed: int
 
+    def agree_on_weights(self) -> None:
+        """Give all processes the first one's backbone, in case any of it was drawn at random."""
+        for parameter in self.backbone.parameters():
+            parameter.detach().copy_(self.runtime.world.agree(parameter.detach()))
+
     def weights(self) -> Weights:
         """Return a copy, on the host, of the backbone's and the head's weights."""
         parts = {"backbone": self.backbone.weights(), "head": self.head.state_dict()}

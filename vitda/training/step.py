@@ -1,6 +1,5 @@
 """One optimiser step."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from ..backbones import DualFeatures
 from ..data.transfer import to_device
 from ..heads import Batch, Head
 from .acceleration import TokenModel, repays_compiling
+from .optimizer import make_optimizer
 from .plan import Plan
 from .randomness import derive_seed, reseed
 from .setup import Setup
@@ -48,7 +48,7 @@ class Stepper:
         if runtime.world.size > 1:
             # A head may leave parameters out of a step, as the discriminator is on the source alone.
             self._objective = DistributedDataParallel(self._objective, find_unused_parameters=True)
-        self.optimizer = self._make_optimizer()
+        self.optimizer = make_optimizer(setup, plan.lr)
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
 
     def __call__(
@@ -58,7 +58,7 @@ class Stepper:
         schedule, runtime = self.setup.schedule, self.setup.runtime
         progress = (step - self.phase.start) / len(self.phase)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.plan.lr * group["lr_scale"] * schedule.lr_curve(progress)
+            group["lr"] = float(self.plan.lr * group["lr_scale"] * schedule.lr_curve(progress))
         images, labels, target_indices = self._draw(step)
         losses = self._objective(
             images,
@@ -87,7 +87,8 @@ class Stepper:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from :meth:`state_dict`."""
         self.optimizer.load_state_dict(state["optimizer"])
-        self.scaler.load_state_dict(state["scaler"])
+        if state["scaler"]:  # It is empty if the run began in another precision.
+            self.scaler.load_state_dict(state["scaler"])
 
     def _draw(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the step's images (source, then target), source labels and target indices."""
@@ -101,17 +102,3 @@ class Stepper:
             pixels = torch.cat([pixels, target_pixels])
         numbers = to_device(torch.cat([data.source.labels[source_indices], target_indices]), runtime.device)
         return data.augment(pixels, runtime), numbers[:size], numbers[size:]
-
-    def _make_optimizer(self) -> torch.optim.Optimizer:
-        setup, schedule = self.setup, self.setup.schedule
-        groups = [
-            {
-                "params": [parameter for parameter in module.parameters() if parameter.requires_grad],
-                "lr_scale": scale,
-            }
-            for module, scale in ((setup.backbone, 1.0), (setup.head, schedule.head_lr_scale))
-        ]
-        option = inspect.signature(schedule.optimizer).parameters.get("fused")
-        fusable = option is not None and option.default is None and setup.runtime.device.type != "meta"
-        options = {"fused": True} if fusable else {}
-        return schedule.optimizer(groups, lr=self.plan.lr, weight_decay=schedule.weight_decay, **options)
