@@ -6,7 +6,7 @@ from typing import Any
 
 import timm
 import torch
-from timm.layers import DropPath, PatchDropout
+from timm.layers import DropPath, PatchDropout, PatchEmbed
 from timm.models.deit import VisionTransformerDistilled
 from torch import Tensor, nn
 
@@ -58,6 +58,8 @@ class ModelSpec:
         if not architecture:
             distilled = isinstance(model, VisionTransformerDistilled)
             architecture = "deit_base_distilled_patch16_224" if distilled else "vit_base_patch16_224"
+        # Only newer releases of timm record the arguments, and these can be read off the model.
+        if type(model.patch_embed) is PatchEmbed:
             arguments |= {
                 "patch_size": model.patch_embed.patch_size,
                 "embed_dim": model.embed_dim,
