@@ -64,7 +64,11 @@ class ModelSpec:
                 "patch_size": model.patch_embed.patch_size,
                 "embed_dim": model.embed_dim,
                 "depth": len(model.blocks),
-                "num_heads": getattr(model.blocks[0], "attn", model.blocks[0]).num_heads,
+            }
+            arguments |= {
+                "num_heads": part.num_heads
+                for part in model.blocks[0].modules()
+                if hasattr(part, "num_heads")
             }
         arguments |= timm_kwargs | {"img_size": model.patch_embed.img_size, "global_pool": model.global_pool}
         return cls(architecture, {key: value for key, value in arguments.items() if _is_saved(key, value)})
