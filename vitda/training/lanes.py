@@ -83,9 +83,6 @@ class _InLanes(torch.autograd.Function):
         shares = ctx.lanes.map(differentiate, ctx.outputs, gradients[0].split(list(map(len, ctx.outputs))))
         # Added in a fixed order, so the result doesn't depend on which lane finished first.
         totals = [
-            None
-            if first is None
-            else functools.reduce(Tensor.add_, others, first.to(torch.float32, copy=True))
-            for first, *others in zip(*shares, strict=True)
+            None if first is None else sum(others, first) for first, *others in zip(*shares, strict=True)
         ]
         return None, None, None, *totals
