@@ -65,11 +65,9 @@ class ModelSpec:
                 "embed_dim": model.embed_dim,
                 "depth": len(model.blocks),
             }
-            arguments |= {
-                "num_heads": part.num_heads
-                for part in model.blocks[0].modules()
-                if hasattr(part, "num_heads")
-            }
+            for part in model.blocks[0].modules():
+                if hasattr(part, "num_heads"):
+                    arguments["num_heads"] = part.num_heads
         arguments |= timm_kwargs | {"img_size": model.patch_embed.img_size, "global_pool": model.global_pool}
         return cls(architecture, {key: value for key, value in arguments.items() if _is_saved(key, value)})
 
