@@ -1,7 +1,6 @@
 """The training loop, which is the same for every method."""
 
 import logging
-import math
 from dataclasses import asdict
 from typing import Any
 
@@ -77,7 +76,7 @@ class Run:
             self._unread.append(stepper(self.step, findings.pseudo_labels, findings.class_ratios))
             reviews = plan.reviews_after(self.step)
             self.step += 1
-            saves = reviews or self.step % math.ceil(plan.steps / _CHECKPOINTS) == 0
+            saves = reviews or self.step % max(1, plan.steps // _CHECKPOINTS) == 0
             if saves or self.step % _READ_LOSSES_EVERY == 0 or self.step == 1:
                 # A scaled fp16 step that overflows is skipped, so it does no harm.
                 reviews |= not self._read_losses(bar) and not stepper.scaler.is_enabled()
