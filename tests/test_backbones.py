@@ -7,7 +7,7 @@ from helpers import DISTILLED, PRETRAINED, VIT, tiny_vit
 from timm.models.vision_transformer import ResPostBlock
 
 from vitda import DualTokenViT, ViTFeatures
-from vitda.backbones.attention import explicit_attention, fused_attention
+from vitda.backbones.attention import TokenMask, explicit_attention, fused_attention
 
 VARIANTS = {
     "plain": {},
@@ -96,7 +96,9 @@ def test_attention_routes_equal_torchs(attention, bias):
     qkv = torch.nn.ParameterList([*torch.randn(3, 2, 2, 9, 8, generator=torch.Generator().manual_seed(0))])
     mask = None if bias is None else papers_mask(9, bias)
     plain = torch.nn.functional.scaled_dot_product_attention(*qkv, attn_mask=mask, scale=0.3)
-    assert_same_function(attention(*qkv, 0.3, 0.0, bias), plain, qkv)
+    assert_same_function(
+        attention(*qkv, 0.3, 0.0, None if bias is None else TokenMask(bias), None), plain, qkv
+    )
 
 
 def test_chunks_equal_one_pass(monkeypatch):
@@ -161,3 +163,32 @@ def test_a_name_gives_224_pixels():
 def test_other_networks_are_refused():
     with pytest.raises(TypeError, match=r"must be a ViT.*ResNet"):
         DualTokenViT(timm.create_model("resnet10t"))
+
+
+def test_without_the_mask_distilled_deit_is_stock_timm():
+    model = tiny_vit(DISTILLED)
+    images = images_for(model)
+    stock = model.forward_features(images)[:, :2]
+    assert_same_function(DualTokenViT(model, masked=False).tokens(images), stock, model)
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_the_mask_travels_with_the_weights(masked):
+    saved, loaded = DualTokenViT(tiny_vit(), masked=masked), DualTokenViT(tiny_vit(), masked=not masked)
+    saved.offsets.data.normal_()
+    saved.offset_block, images = 1, images_for(saved.model)
+    loaded.load_weights(saved.weights())
+    assert loaded.masked == masked and torch.equal(loaded.tokens(images), saved.tokens(images))
+
+
+@pytest.mark.parametrize("wrapper", [DualTokenViT, ViTFeatures])
+def test_attention_maps_start_as_the_stock_class_tokens(wrapper):
+    model, seen = tiny_vit(img_size=(24, 40)), []
+    images, attn = images_for(model), model.blocks[-1].attn
+    maps = wrapper(model).attention_maps(images)
+    attn.fused_attn = False
+    attn.attn_drop.register_forward_hook(lambda _, x, y: seen.append(y))
+    model(images)
+    stock = seen[0].mean(dim=1)[:, :1, 1:].reshape(3, 1, 3, 5)
+    torch.testing.assert_close(maps, stock.expand(3, wrapper.num_tokens, 3, 5))
+    assert model.training

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,10 @@ from timm.layers import PatchDropout
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .attention import TokenMask
 from .families import family_of
+from .maps import AttentionRecorder
+from .modes import evaluating
 from .spec import ModelSpec, create_model, is_feature_weight
 
 # Values in a chunk's activations. Larger tensors leave a CPU's cache and are page-faulted in anew each time.
@@ -145,6 +148,20 @@ class Backbone(nn.Module):
         chunks = zip(images.tensor_split(count), kept.tensor_split(count), strict=True)
         return torch.cat([self._tokens(self._embed(*chunk), run_block) for chunk in chunks])
 
+    def attention_maps(self, images: Tensor) -> Tensor:
+        """Return each token's last-block attention over the patches ``[B, T, h, w]``, as a mean of heads."""
+        recorder = AttentionRecorder()
+
+        def run_block(block: nn.Module, *arguments: Any) -> Tensor:
+            with recorder if block is self.model.blocks[-1] else nullcontext():
+                return self.family.block(block, *arguments)
+
+        with evaluating(self):
+            self._tokens(self._embed(images, self.draw_patches(images)), run_block)
+        grid = self.model.patch_embed.grid_size
+        rows = recorder.mean()[..., -math.prod(grid) :].unflatten(2, grid)
+        return rows[:, :2] if self.num_tokens == 2 else rows[:, : self.family.read_tokens].mean(1, True)
+
     def _tokens(self, x: Tensor, run_block: RunBlock) -> Tensor:
         raise NotImplementedError
 
@@ -157,14 +174,14 @@ class Backbone(nn.Module):
         return torch.cat([x[:, :prefix], patches], dim=1)
 
     def _blocks(
-        self, x: Tensor, indices: range, run_block: RunBlock, *, token_bias: float | None, outputs: int | None
+        self, x: Tensor, indices: range, run_block: RunBlock, *, mask: TokenMask | None, outputs: int | None
     ) -> Tensor:
         """Run the blocks at ``indices``. The model's last computes only its first ``outputs`` positions."""
         for index in indices:
             arguments = (
                 self.model.blocks[index],
                 x,
-                token_bias,
+                mask,
                 outputs if index == self.depth - 1 else None,
             )
             if self.model.grad_checkpointing and torch.is_grad_enabled():

@@ -7,18 +7,18 @@ from timm.layers import Attention
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from .attention import attend, token_mask
+from .attention import TokenMask, attend
 
 
-def run_block(block: nn.Module, x: Tensor, token_bias: float | None, outputs: int | None) -> Tensor:
+def run_block(block: nn.Module, x: Tensor, mask: TokenMask | None, outputs: int | None) -> Tensor:
     """Apply ``block`` to ``x`` ``[B, N, D]`` and return its first ``outputs`` positions (all for ``None``).
 
-    Unless ``token_bias`` is ``None``, positions 0 and 1 can't attend to each other; see :mod:`.attention`.
+    Unless ``mask`` is ``None``, positions 0 and 1 can't attend to each other; see :mod:`.attention`.
     """
     if _is_standard(block):
-        return _standard_block(block, x, token_bias, outputs)
+        return _standard_block(block, x, mask, outputs)
     length = x.shape[1]
-    x = block(x) if token_bias is None else block(x, attn_mask=token_mask(length, length, token_bias, x))
+    x = block(x) if mask is None else block(x, attn_mask=mask.additive(length, length, x))
     return x[:, :outputs]
 
 
@@ -32,11 +32,11 @@ def _is_standard(block: nn.Module) -> bool:
     )
 
 
-def _standard_block(block: Any, x: Tensor, token_bias: float | None, outputs: int | None) -> Tensor:
+def _standard_block(block: Any, x: Tensor, mask: TokenMask | None, outputs: int | None) -> Tensor:
     attn = block.attn
     q, k, v = _project(attn, block.norm1(x), outputs)
     dropout = attn.attn_drop.p if attn.training else 0.0
-    mixed = attend(attn.q_norm(q), attn.k_norm(k), v, attn.scale, dropout, token_bias)
+    mixed = attend(attn.q_norm(q), attn.k_norm(k), v, attn.scale, dropout, mask, None)
     mixed = attn.proj_drop(attn.proj(attn.norm(mixed.transpose(1, 2).flatten(2))))
     if outputs is not None:
         x = x[:, :outputs]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .attention import TokenMask
 from .base import Backbone, RunBlock
 from .features import ViTFeatures
 
@@ -32,6 +33,7 @@ class DualTokenViT(Backbone):
 
     Args:
         model_or_name: A timm model, or a timm name, which loads pretrained weights at 224 px.
+        masked: ``False`` lets the tokens attend to each other, as in the paper's ablation.
         **timm_kwargs: With a name, arguments for ``timm.create_model``. With a model, the arguments that
             it was created with, which saving may need.
 
@@ -42,11 +44,12 @@ class DualTokenViT(Backbone):
 
     num_tokens = 2
 
-    def __init__(self, model_or_name: nn.Module | str, **timm_kwargs: Any) -> None:
+    def __init__(self, model_or_name: nn.Module | str, *, masked: bool = True, **timm_kwargs: Any) -> None:
         super().__init__(model_or_name, **timm_kwargs)
         like = next(self.model.parameters())
         self.offsets = nn.Parameter(like.new_zeros(2, self.num_features))
         self.offset_block = 0
+        self.masked = masked
         if self.family.read_tokens is None:
             self.token_share = nn.Parameter(like.new_full((2, self.num_features), _INITIAL_TOKEN_SHARE))
 
@@ -59,12 +62,12 @@ class DualTokenViT(Backbone):
         return self if count == 2 else ViTFeatures(self.model, **self.timm_kwargs)
 
     def get_extra_state(self) -> Tensor:
-        """Put the block at which the offsets enter into the state dict."""
-        return torch.tensor(self.offset_block, device="cpu")
+        """Put into the state dict the block at which the offsets enter, followed by 0 if there is no mask."""
+        return torch.tensor(self.offset_block if self.masked else [self.offset_block, 0], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         """Read what :meth:`get_extra_state` gave."""
-        self.offset_block = int(state)
+        self.offset_block, self.masked = int(state.flatten()[0]), state.ndim == 0
 
     def _freeze(self, blocks: int) -> None:
         super()._freeze(blocks)
@@ -78,16 +81,16 @@ class DualTokenViT(Backbone):
         added = 2 - self.family.own_tokens
         outputs = None if self.family.read_tokens is None else 2
         run = partial(self._blocks, run_block=run_block, outputs=outputs)
-        token_bias = _HALF_ATTENTION if added else 0.0
+        mask = TokenMask(_HALF_ATTENTION if added else 0.0, self.masked)
         if added == 2:
             start = x[:, self.model.num_prefix_tokens :].mean(dim=1, keepdim=True)
             x = torch.cat([start, start, x], dim=1)
         # Until their offsets part them, two copies of the class token compute what one does.
-        x = run(x, range(self.offset_block), token_bias=None if added == 1 else token_bias)
+        x = run(x, range(self.offset_block), mask=None if added == 1 else mask)
         if added == 1:
             x = torch.cat([x[:, :1], x], dim=1)
         x = x + nn.functional.pad(self.offsets, (0, 0, 0, x.shape[1] - 2)).to(x.dtype)
-        x = run(x, range(self.offset_block, self.depth), token_bias=token_bias)
+        x = run(x, range(self.offset_block, self.depth), mask=mask)
         tokens = self.family.read(self.model, x[:, :2])
         if outputs is not None:
             return tokens

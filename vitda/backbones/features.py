@@ -29,7 +29,7 @@ class ViTFeatures(Backbone):
             x,
             range(self.depth),
             run_block,
-            token_bias=None,
+            mask=None,
             outputs=self.family.read_tokens,
         )
         return self.family.pool(self.model, x)[:, None]
