@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -17,6 +18,7 @@ from .model import ImageClassifier, Model
 from .refiners import ConsensusRefiner, Refiner
 from .results import Metrics, Predictions
 from .saving import flatten_classifier, load_model, save_model
+from .training.callbacks import Callback
 from .training.checkpoints import Checkpoints
 from .training.device import Runtime
 from .training.distributed import is_writer
@@ -48,6 +50,7 @@ class Adapter:
         precision: ``"bf16"``, ``"fp16"`` or ``"fp32"``. The default is the device's fastest.
         seed: Decides all that is random.
         crop_pct: The share of an image's shorter side that prediction sees. The default is the backbone's.
+        callbacks: ``Callback`` objects, which are told of each step and review.
 
     Attributes:
         history: The losses and scores of the last ``fit``.
@@ -70,6 +73,7 @@ class Adapter:
         precision: str | torch.dtype | None = None,
         seed: int = 0,
         crop_pct: float | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         for name, part in {
             "head": head,
@@ -83,6 +87,9 @@ class Adapter:
                 )
         if not (head is None or isinstance(head, Head)):
             raise TypeError(f"head must be a vitda.Head, such as WinWinHead(), not {type(head).__name__}.")
+        if not (isinstance(callbacks, Sequence) and all(isinstance(item, Callback) for item in callbacks)):
+            raise TypeError(f"callbacks must be a list of vitda.Callback objects, not {callbacks!r}.")
+        self.callbacks = list(callbacks)
         self.runtime = Runtime.choose(device, precision)
         backbone = DEFAULT_BACKBONE if backbone is None else backbone
         self.backbone = backbone if isinstance(backbone, Backbone) else DualTokenViT(backbone)
@@ -145,6 +152,7 @@ class Adapter:
                 schedule=self.schedule,
                 runtime=self.runtime,
                 seed=self.seed,
+                callbacks=self.callbacks,
             )
             self.history = Run(setup, None if run_dir is None else Checkpoints(run_dir, setup)).train()
         classifier = copy.deepcopy(self.head.eval().classifier())

@@ -10,6 +10,7 @@ from .heads import AdversarialHead, Batch, Head, SourceOnlyHead, WinWinHead
 from .losses import AdversarialLoss, CDANLoss, CentroidLoss, ContrastiveLoss, DANNLoss, MMDLoss
 from .refiners import ConsensusRefiner, KMeansRefiner, KNNRefiner, NoRefiner
 from .results import Metrics, Predictions
+from .training.callbacks import Callback
 from .training.history import History
 from .training.schedule import Schedule
 from .training.selection import Candidate, LastSelector, StructureSelector
@@ -21,6 +22,7 @@ __all__ = [
     "Augment",
     "Batch",
     "CDANLoss",
+    "Callback",
     "Candidate",
     "CentroidLoss",
     "ConsensusRefiner",

@@ -115,6 +115,7 @@ class Run:
             reason += f" Training diverged by step {self.step} and was stopped; a lower lr may do better."
         history.selection["reason"] = reason
         logger.log(logging.WARNING if self.diverged else logging.INFO, reason)
+        self.setup.notify("on_finish", history)
         return history
 
     def _read_losses(self, bar: Any) -> bool:
@@ -125,6 +126,7 @@ class Run:
         rows = self.findings.history.losses
         for keys, row in zip(names, means.split([len(keys) for keys in names]), strict=True):
             rows.append({"step": len(rows) + 1, **dict(zip(keys, row.tolist(), strict=True))})
+            self.setup.notify("on_step", rows[-1])
         self._unread.clear()
         bar.set_postfix(loss=f"{rows[-1]['loss']:.3f}", refresh=False)
         return bool(means.isfinite().all())

@@ -142,6 +142,7 @@ class Reviewer:
             monitored = features if is_target else monitor.tokens(encoder)[:, -1]
             row["monitor_accuracy"] = _accuracy(classifier(monitored), monitor.labels)
         findings.history.reviews.append(row)
+        setup.notify("on_review", row)
         if findings.best is None or row["score"] >= findings.history.selection["score"]:
             shares = predictions.bincount(minlength=self.num_classes) * self.num_classes / len(predictions)
             absent = [

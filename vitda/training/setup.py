@@ -1,5 +1,7 @@
 """The parts of a run."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from ..backbones import Backbone
 from ..heads import Head
 from ..refiners import Refiner
+from .callbacks import Callback
 from .device import Runtime
 from .domains import TrainingData
 from .schedule import Schedule
@@ -27,6 +30,13 @@ class Setup:
     schedule: Schedule
     runtime: Runtime
     seed: int
+    callbacks: Sequence[Callback] = ()
+
+    def notify(self, event: str, value: object) -> None:
+        """Call the callbacks' method ``event``, each with a copy of ``value`` of its own."""
+        if self.runtime.world.rank == 0:
+            for callback in self.callbacks:
+                getattr(callback, event)(copy.deepcopy(value))
 
     def agree_on_weights(self) -> None:
         """Give all processes the first one's backbone, in case any of it was drawn at random."""
