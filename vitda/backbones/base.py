@@ -1,51 +1,50 @@
 """The forward pass that both backbones share."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
-from timm.layers import PatchDropout
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from .attention import TokenMask
 from .families import family_of
 from .maps import AttentionRecorder
-from .modes import evaluating
-from .spec import ModelSpec, create_model, is_feature_weight
+from .modes import batch_norms, evaluating
+from .network import RunBlock, without_classifier
+from .spec import ModelSpec, create_model, with_default_size
+from .vit import ViT
 
 # Values in a chunk's activations. Larger tensors leave a CPU's cache and are page-faulted in anew each time.
 _CPU_VALUES = 800 * 384
 # With fewer rows than this, a matrix product mostly repacks its weights.
 _CPU_ROWS = 800
 
-RunBlock = Callable[..., Tensor]
-
 
 class Backbone(nn.Module):
-    """A timm ViT that gives ``num_tokens`` features per image.
+    """A timm model that gives ``num_tokens`` features per image.
 
     Attributes:
         model: The timm model. It is shared, not copied, so training changes it.
         num_features: The width ``D`` of a feature.
         num_tokens: The number ``T`` of features per image.
-        keep_patches: The share of patches that each image keeps in training mode.
+        keep_patches: The share of patches that each image keeps in training mode, if ``can_drop_patches``.
     """
 
     num_tokens: int
 
     def __init__(self, model_or_name: nn.Module | str, **timm_kwargs: Any) -> None:
         super().__init__()
-        model: Any = (
-            create_model(model_or_name, timm_kwargs) if isinstance(model_or_name, str) else model_or_name
-        )
+        model: Any = model_or_name
+        if isinstance(model, str):
+            timm_kwargs = with_default_size(model, timm_kwargs)
+            model = create_model(model, timm_kwargs)
         self.family = family_of(model)
         self.model: Any = model
         self.timm_kwargs = timm_kwargs
-        self.num_features: int = model.num_features
+        self.num_features: int = getattr(model, "head_hidden_size", None) or model.num_features
         self.keep_patches = 1.0
+        self._frozen_norms: list[nn.Module] = []
 
     @property
     def spec(self) -> ModelSpec:
@@ -55,29 +54,54 @@ class Backbone(nn.Module):
     @property
     def image_size(self) -> tuple[int, int]:
         """The input's height and width."""
-        height, width = self.model.patch_embed.img_size
-        return height, width
+        return self.family.image_size(self.model, self.timm_kwargs)
 
     @property
     def depth(self) -> int:
         """The number of blocks."""
-        return len(self.model.blocks)
+        return len(self.block_parameters())
+
+    @property
+    def can_drop_patches(self) -> bool:
+        """Whether ``keep_patches`` has an effect."""
+        return self.family.can_drop_patches(self.model)
+
+    @property
+    def mixes_images(self) -> bool:
+        """Whether an image's features now depend on its batch, which then must not be split."""
+        return self.training and any(norm.training for norm in batch_norms(self.model))
+
+    @property
+    def grad_checkpointing(self) -> bool:
+        """Whether blocks are recomputed in the backward pass."""
+        return any(getattr(layer, "grad_checkpointing", False) for layer in self.model.modules())
 
     @property
     def cpu_chunk(self) -> int:
         """How many images the calling thread processes at once on a CPU."""
-        patches = self.model.patch_embed.num_patches * (self.keep_patches if self.training else 1)
+        patches = math.prod(self.family.grid(self.model, self.image_size))
         rows = max(_CPU_ROWS, _CPU_VALUES // self.num_features) * min(torch.get_num_threads(), 2)
-        return 2 ** max(0, round(math.log2(rows / patches)))
+        return 2 ** max(0, round(math.log2(rows / (patches * self._kept_share))))
+
+    @property
+    def _kept_share(self) -> float:
+        return self.keep_patches if self.training and self.can_drop_patches else 1
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode as torch does, but leave the batch norms of frozen blocks on their statistics."""
+        super().train(mode)
+        for norm in self._frozen_norms:
+            norm.eval()
+        return self
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute each block in the backward pass instead of keeping its activations."""
-        self.model.set_grad_checkpointing(enable)
+        if enable != self.grad_checkpointing:
+            self.model.set_grad_checkpointing(enable)
 
     def weights(self) -> dict[str, Tensor]:
         """Return the state dict without timm's pretraining classifier."""
-        state = self.state_dict()
-        return {name: state[name] for name in state if is_feature_weight(name.removeprefix("model."))}
+        return without_classifier(self.model, self.state_dict().items(), "model.")
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         """Take on a result of :meth:`weights`."""
@@ -93,7 +117,7 @@ class Backbone(nn.Module):
     def training_with(self, frozen_blocks: int, keep_patches: float, checkpointing: bool) -> Iterator[None]:
         """Apply a schedule's savings for the length of a run."""
         trainable = [(parameter, parameter.requires_grad) for parameter in self.parameters()]
-        before = self.keep_patches, self.model.grad_checkpointing
+        before = self.keep_patches, self.grad_checkpointing
         try:
             self.zero_grad()
             self._freeze(frozen_blocks)
@@ -106,28 +130,33 @@ class Backbone(nn.Module):
             self.set_grad_checkpointing(before[1])
             for parameter, flag in trainable:
                 parameter.requires_grad_(flag)
+            while self._frozen_norms:
+                self._frozen_norms.pop().train(self.model.training)
 
     def _freeze(self, blocks: int) -> None:
         """Stop training timm's unused classifier, the first ``blocks`` blocks and all before them."""
-        unused = [weight for name, weight in self.model.named_parameters() if not is_feature_weight(name)]
-        early = [*self.embedding_parameters(), *self.model.blocks[:blocks].parameters()] if blocks else []
-        for parameter in (*unused, *early):
+        used = without_classifier(self.model, self.model.named_parameters()).values()
+        stages = self.family.stages(self.model)[: blocks + 1] if blocks else []
+        frozen = set(self.model.parameters()).difference(used).union(*stages)
+        for parameter in frozen:
             parameter.requires_grad_(False)
+        self._frozen_norms = [
+            norm.eval() for norm in batch_norms(self.model) if frozen.intersection(norm.parameters())
+        ]
 
     def embedding_parameters(self) -> list[nn.Parameter]:
         """Return the timm model's parameters that come before its first block."""
-        return [
-            parameter
-            for name, parameter in self.model.named_parameters()
-            if is_feature_weight(name) and not name.startswith(("blocks.", "norm.", "fc_norm.", "attn_pool."))
-        ]
+        return self.family.stages(self.model)[0]
+
+    def block_parameters(self) -> list[list[nn.Parameter]]:
+        """Return each block's parameters, from the input on."""
+        return self.family.stages(self.model)[1:]
 
     def draw_patches(self, images: Tensor) -> Tensor:
         """Choose the patches ``[B, K]`` that ``images`` keep. ``K`` is 0 if they keep them all."""
-        patches = self.model.patch_embed.num_patches
-        drops_its_own = isinstance(self.model.patch_drop, PatchDropout)
-        if not self.training or self.keep_patches == 1 or drops_its_own:
+        if self._kept_share == 1:
             return images.new_empty(images.shape[0], 0, dtype=torch.int64)
+        patches = math.prod(self._grid(images))
         order = torch.rand(len(images), patches, device=images.device).argsort(dim=1)
         return order[:, : max(1, round(patches * self.keep_patches))]
 
@@ -142,50 +171,49 @@ class Backbone(nn.Module):
         kept = self.draw_patches(images) if kept is None else kept
         run_block = run_block or self.family.block
         # A traced graph must work for every batch size, so it isn't split.
-        if images.device.type != "cpu" or torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return self._tokens(self._embed(images, kept), run_block)
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if images.device.type != "cpu" or traced or self.mixes_images:
+            return self._tokens(images, kept, run_block)
         count = max(1, -(-len(images) // self.cpu_chunk))
         chunks = zip(images.tensor_split(count), kept.tensor_split(count), strict=True)
-        return torch.cat([self._tokens(self._embed(*chunk), run_block) for chunk in chunks])
+        return torch.cat([self._tokens(*chunk, run_block) for chunk in chunks])
 
     def attention_maps(self, images: Tensor) -> Tensor:
-        """Return each token's last-block attention over the patches ``[B, T, h, w]``, as a mean of heads."""
-        recorder = AttentionRecorder()
+        """Return each token's attention over the patches in the last block, ``[B, T, h, w]``.
+
+        It is the mean of the heads, in evaluation mode. A map sums to less than 1, since tokens take a share.
+        Where a single feature pools several positions, its map is the mean of theirs.
+
+        Args:
+            images: Normalised images ``[B, 3, H, W]``.
+
+        Raises:
+            NotImplementedError: If the model isn't a plain ViT.
+        """
+        family = self.family
+        if not isinstance(family, ViT):
+            raise NotImplementedError(
+                f"Attention maps need a plain ViT, and {type(self.model).__name__} isn't one."
+            )
+        grid, maps = self._grid(images), []
 
         def run_block(block: nn.Module, *arguments: Any) -> Tensor:
             with recorder if block is self.model.blocks[-1] else nullcontext():
-                return self.family.block(block, *arguments)
+                return family.block(block, *arguments)
 
         with evaluating(self):
-            self._tokens(self._embed(images, self.draw_patches(images)), run_block)
-        grid = self.model.patch_embed.grid_size
-        rows = recorder.mean()[..., -math.prod(grid) :].unflatten(2, grid)
-        return rows[:, :2] if self.num_tokens == 2 else rows[:, : self.family.read_tokens].mean(1, True)
+            for chunk in images.split(self.cpu_chunk):
+                recorder = AttentionRecorder()
+                self._tokens(chunk, self.draw_patches(chunk), run_block)
+                rows = recorder.mean()[..., -math.prod(grid) :]
+                if self.num_tokens == 1:
+                    read = rows[:, : family.read_tokens] if family.read_tokens else rows[:, -rows.shape[2] :]
+                    rows = read.mean(dim=1, keepdim=True)
+                maps.append(rows[:, : self.num_tokens].clone())
+        return torch.cat(maps).unflatten(2, grid)
 
-    def _tokens(self, x: Tensor, run_block: RunBlock) -> Tensor:
+    def _grid(self, images: Tensor) -> tuple[int, int]:
+        return self.family.grid(self.model, (images.shape[2], images.shape[3]))
+
+    def _tokens(self, images: Tensor, kept: Tensor, run_block: RunBlock) -> Tensor:
         raise NotImplementedError
-
-    def _embed(self, images: Tensor, kept: Tensor) -> Tensor:
-        x = self.family.embed(self.model, images)
-        if not kept.shape[1]:
-            return x
-        prefix = self.model.num_prefix_tokens
-        patches = x.gather(1, (kept[..., None] + prefix).expand(-1, -1, x.shape[2]))
-        return torch.cat([x[:, :prefix], patches], dim=1)
-
-    def _blocks(
-        self, x: Tensor, indices: range, run_block: RunBlock, *, mask: TokenMask | None, outputs: int | None
-    ) -> Tensor:
-        """Run the blocks at ``indices``. The model's last computes only its first ``outputs`` positions."""
-        for index in indices:
-            arguments = (
-                self.model.blocks[index],
-                x,
-                mask,
-                outputs if index == self.depth - 1 else None,
-            )
-            if self.model.grad_checkpointing and torch.is_grad_enabled():
-                x = checkpoint(run_block, *arguments, use_reentrant=False)
-            else:
-                x = run_block(*arguments)
-        return x

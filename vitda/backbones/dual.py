@@ -4,12 +4,16 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+import timm
 import torch
 from torch import Tensor, nn
 
 from .attention import TokenMask
-from .base import Backbone, RunBlock
+from .base import Backbone
+from .families import family_of, is_vit_name
 from .features import ViTFeatures
+from .network import RunBlock
+from .vit import ViT
 
 # Small enough to keep a pooled pretrained feature, large enough to give the tokens a gradient.
 _INITIAL_TOKEN_SHARE = 0.1
@@ -37,15 +41,23 @@ class DualTokenViT(Backbone):
         **timm_kwargs: With a name, arguments for ``timm.create_model``. With a model, the arguments that
             it was created with, which saving may need.
 
+    Raises:
+        TypeError: If the model isn't a plain ViT. ``ViTFeatures`` takes those.
+
     Example:
         >>> backbone = DualTokenViT("vit_tiny_patch16_224.augreg_in21k_ft_in1k")
         >>> src, tgt = backbone(torch.randn(4, 3, 224, 224))  # each [4, backbone.num_features]
     """
 
     num_tokens = 2
+    family: ViT
 
     def __init__(self, model_or_name: nn.Module | str, *, masked: bool = True, **timm_kwargs: Any) -> None:
+        if _is_other_network(model_or_name):  # Before any weights are downloaded.
+            raise _refusal(model_or_name)
         super().__init__(model_or_name, **timm_kwargs)
+        if not isinstance(self.family, ViT):
+            raise _refusal(self.model)
         like = next(self.model.parameters())
         self.offsets = nn.Parameter(like.new_zeros(2, self.num_features))
         self.offset_block = 0
@@ -77,23 +89,46 @@ class DualTokenViT(Backbone):
         if self.offset_block < blocks:
             self.offsets.requires_grad_(False)
 
-    def _tokens(self, x: Tensor, run_block: RunBlock) -> Tensor:
+    def _tokens(self, images: Tensor, kept: Tensor, run_block: RunBlock) -> Tensor:
+        x, positions = self.family.embed(self.model, images, kept)
         added = 2 - self.family.own_tokens
         outputs = None if self.family.read_tokens is None else 2
-        run = partial(self._blocks, run_block=run_block, outputs=outputs)
+        run = partial(self.family.run, self.model, outputs=outputs, positions=positions, run_block=run_block)
         mask = TokenMask(_HALF_ATTENTION if added else 0.0, self.masked)
         if added == 2:
-            start = x[:, self.model.num_prefix_tokens :].mean(dim=1, keepdim=True)
+            start = x[:, positions.prefix :].mean(dim=1, keepdim=True)
             x = torch.cat([start, start, x], dim=1)
         # Until their offsets part them, two copies of the class token compute what one does.
         x = run(x, range(self.offset_block), mask=None if added == 1 else mask)
         if added == 1:
             x = torch.cat([x[:, :1], x], dim=1)
         x = x + nn.functional.pad(self.offsets, (0, 0, 0, x.shape[1] - 2)).to(x.dtype)
-        x = run(x, range(self.offset_block, self.depth), mask=mask)
+        x = run(x, range(self.offset_block, len(self.model.blocks)), mask=mask)
         tokens = self.family.read(self.model, x[:, :2])
         if outputs is not None:
             return tokens
         pooled = self.family.pool(self.model, x[:, added:])[:, None]
         length = pooled.norm(dim=-1, keepdim=True)
         return pooled + self.token_share * length * nn.functional.normalize(tokens, dim=-1)
+
+
+def wrap(model_or_name: nn.Module | str) -> Backbone:
+    """Make a ``DualTokenViT`` of a plain ViT and ``ViTFeatures`` of another timm model. A backbone stays."""
+    if isinstance(model_or_name, Backbone):
+        return model_or_name
+    return (ViTFeatures if _is_other_network(model_or_name) else DualTokenViT)(model_or_name)
+
+
+def _is_other_network(model_or_name: nn.Module | str) -> bool:
+    """Say whether this is known not to be a plain ViT. A hub address doesn't tell until it is loaded."""
+    if isinstance(model_or_name, str):
+        return timm.is_model(model_or_name) and not is_vit_name(model_or_name)
+    return not isinstance(family_of(model_or_name), ViT)
+
+
+def _refusal(model_or_name: nn.Module | str) -> TypeError:
+    name = repr(model_or_name) if isinstance(model_or_name, str) else type(model_or_name).__name__
+    return TypeError(
+        f"To carry two tokens the backbone must be a ViT with plain attention blocks, not {name}. Use "
+        "ViTFeatures for it, with AdversarialHead or SourceOnlyHead."
+    )

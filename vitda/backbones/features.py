@@ -1,17 +1,20 @@
-"""The stock ViT as a feature extractor."""
+"""The stock timm model as a feature extractor."""
 
 from torch import Tensor
 
-from .base import Backbone, RunBlock
+from .base import Backbone
+from .network import RunBlock
 
 
 class ViTFeatures(Backbone):
-    """A timm ViT that maps normalised images ``[B, 3, H, W]`` to its pooled features ``[B, D]``.
+    """A timm model that maps normalised images ``[B, 3, H, W]`` to its pooled features ``[B, D]``.
+
+    It takes any ViT, and other networks too, such as a Swin or a ResNet.
 
     Args:
-        model_or_name: A timm model, or a timm name, which loads pretrained weights at 224 px.
+        model_or_name: A timm model, or a timm name, which loads pretrained weights (for a ViT, at 224 px).
         **timm_kwargs: With a name, arguments for ``timm.create_model``. With a model, the arguments that
-            it was created with, which saving may need.
+            it was created with, which saving may need. ``img_size`` also sets the input of a CNN.
 
     Example:
         >>> backbone = ViTFeatures("vit_tiny_patch16_224.augreg_in21k_ft_in1k")
@@ -24,12 +27,5 @@ class ViTFeatures(Backbone):
         """Turn normalised images ``[B, 3, H, W]`` into features ``[B, D]``."""
         return self.tokens(images)[:, 0]
 
-    def _tokens(self, x: Tensor, run_block: RunBlock) -> Tensor:
-        x = self._blocks(
-            x,
-            range(self.depth),
-            run_block,
-            mask=None,
-            outputs=self.family.read_tokens,
-        )
-        return self.family.pool(self.model, x)[:, None]
+    def _tokens(self, images: Tensor, kept: Tensor, run_block: RunBlock) -> Tensor:
+        return self.family.features(self.model, images, kept, run_block)[:, None]

@@ -18,3 +18,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for layer, training in modes:
             layer.training = training
+
+
+def batch_norms(module: nn.Module) -> list[nn.Module]:
+    """Return the layers that normalise over the batch in training mode: torch's and timm's own."""
+    return [layer for layer in module.modules() if hasattr(layer, "running_var")]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backbones import Backbone
+from ..backbones.modes import batch_norms
 from .device import Runtime
 from .lanes import Lanes, lanes_for
 
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # Counted in steps rather than timed, so that a run's result never depends on the clock.
 _STEPS_THAT_REPAY = 2000
+# Set on torch's and timm's dropout, stochastic depth, patch dropout and jittered rotary positions.
+_RANDOM_SETTINGS = ("p", "drop_prob", "prob", "drop_rate", "aug_active")
 
 
 def repays_compiling(steps: int, runtime: Runtime) -> bool:
@@ -32,8 +35,12 @@ class TokenModel(nn.Module):
         super().__init__()
         self.backbone, self.runtime = backbone.train(), runtime
         self.run_block: Callable[..., Tensor] = backbone.family.block
-        # Lanes would take their random numbers in no fixed order.
-        self.lanes = Lanes(1) if _has_dropout(backbone) else lanes_for(runtime.device)
+        # Lanes would take their random numbers in no fixed order, and each see only a part of the batch.
+        whole = _is_random(backbone) or backbone.mixes_images
+        self.lanes = Lanes(1) if whole else lanes_for(runtime.device)
+        self._statistics = [
+            buffer for norm in batch_norms(backbone) if norm.training for buffer in norm.buffers()
+        ]
         # A CPU's chunks use each weight many times, so they run on a copy that is cast once a step.
         working = runtime.cast_copy(backbone) if runtime.device.type == "cpu" else backbone
         self._tokens = working.tokens
@@ -45,12 +52,16 @@ class TokenModel(nn.Module):
         """Run the backbone in mixed precision."""
         parts = self._parts(images)
         if self.runtime.device.type != "cpu" or not self._trained:
-            return torch.cat(self.lanes.map(lambda part: part(), parts))
-        return self.lanes.differentiable(parts, self._trained, self._working)
+            tokens = torch.cat(self.lanes.map(lambda part: part(), parts))
+        else:
+            tokens = self.lanes.differentiable(parts, self._trained, self._working)
+        if self._statistics and self.runtime.world.size > 1:
+            self._share_statistics()
+        return tokens
 
     def accelerate(self, images: Tensor) -> None:
         """Compile the blocks for batches like ``images`` and record a CUDA graph, if that works here."""
-        eager = self.run_block
+        eager, statistics = self.run_block, [buffer.clone() for buffer in self._statistics]
         try:
             self.run_block = _compiled(eager)
             for part in self._parts(images):  # One at a time, since tracing isn't thread-safe.
@@ -59,12 +70,24 @@ class TokenModel(nn.Module):
             logger.warning("Training without compilation, which failed: %s", error)
             self.run_block = eager
         # Graphs can hold neither checkpointing's saved generator states nor DDP's hooks.
-        if images.is_cuda and self.runtime.world.size == 1 and not self.backbone.model.grad_checkpointing:
+        if images.is_cuda and self.runtime.world.size == 1 and not self.backbone.grad_checkpointing:
             gc.collect()  # An earlier phase's graph is in a reference cycle, and holds its memory.
             try:
                 torch.cuda.make_graphed_callables(self, (images.clone(),), allow_unused_input=True)
             except RuntimeError as error:
                 logger.warning("Training without a CUDA graph, which failed: %s", error)
+        for buffer, before in zip(self._statistics, statistics, strict=True):
+            buffer.copy_(before)  # Those passes were no training steps.
+
+    def _share_statistics(self) -> None:
+        """Average the batch norms' running statistics, so that all processes review the same model."""
+        buffers = [buffer for buffer in self._statistics if buffer.is_floating_point()]
+        means = self.runtime.world.gather(torch.cat([buffer.flatten() for buffer in buffers])[None]).mean(
+            dim=0
+        )
+        for buffer, mean in zip(buffers, means.split([buffer.numel() for buffer in buffers]), strict=True):
+            # Unseen by autograd, which holds these for the backward pass but doesn't use them there.
+            buffer.data.copy_(mean.view_as(buffer))
 
     def _warm_up(self, part: Callable[[], Tensor]) -> None:
         # Each phase and shape adds variants of the one function, and torch allows only 8 by default.
@@ -81,9 +104,8 @@ class TokenModel(nn.Module):
             return self._tokens(images, kept, self.run_block).float()
 
 
-def _has_dropout(module: nn.Module) -> bool:
-    """Look for torch's and timm's dropout, stochastic depth and patch dropout."""
-    return any(getattr(part, name, 0) for part in module.modules() for name in ("p", "drop_prob", "prob"))
+def _is_random(module: nn.Module) -> bool:
+    return any(getattr(part, name, 0) for part in module.modules() for name in _RANDOM_SETTINGS)
 
 
 @functools.cache

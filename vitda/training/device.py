@@ -49,7 +49,8 @@ class Runtime:
         """Return a copy of ``module`` with its matrix weights in ``dtype``. It shares all other tensors."""
         tensors = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
         for layer in module.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d) and self.dtype != torch.float32:
+            # Exact types, since a subclass may standardise its weights first, which needs all their digits.
+            if type(layer) in (nn.Linear, nn.Conv2d) and self.dtype != torch.float32:
                 for weight in layer.parameters(recurse=False):
                     tensors[id(weight)] = nn.Parameter(weight.detach().to(self.dtype), weight.requires_grad)
         return copy.deepcopy(module, tensors)

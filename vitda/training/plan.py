@@ -64,11 +64,12 @@ def make_plan(
         steps = schedule.steps
         source_steps = _given(schedule.source_steps, steps * on_source // (on_source + adapting))
     reviews = max(round(between(2, 4)), (steps - source_steps) // _MAX_REVIEW_INTERVAL)
+    keep_patches = _given(schedule.keep_patches, between(0.5, 0.75))
     return Plan(
         steps=int(steps),
         source_steps=int(source_steps),
         lr=float(_given(schedule.lr, between(2e-3, 5e-3) * _weight_scale(backbone))),
-        keep_patches=float(_given(schedule.keep_patches, between(0.5, 0.75))),
+        keep_patches=float(keep_patches if backbone.can_drop_patches else 1),
         # The embedding stays frozen with the first block: DINOv2's is too fine for the blocks' rate.
         frozen_blocks=int(_given(schedule.frozen_blocks, round(between(backbone.depth // 3, 1)))),
         refine_every=int(_given(schedule.refine_every, max(1, math.ceil((steps - source_steps) / reviews)))),
@@ -77,7 +78,9 @@ def make_plan(
 
 def _weight_scale(backbone: Backbone) -> float:
     """Return the typical size of the blocks' weights. Adam's steps ignore it, and it varies threefold."""
-    matrices = [weight.detach() for weight in backbone.model.blocks.parameters() if weight.ndim > 1]
+    matrices = [
+        weight.detach() for block in backbone.block_parameters() for weight in block if weight.ndim > 1
+    ]
     # Rounded, so that every process and device gets the same.
     return float(f"{statistics.median(weight.std().item() for weight in matrices):.2g}")
 
