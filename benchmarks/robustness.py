@@ -9,12 +9,15 @@ import argparse
 import itertools
 import random
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
+from layouts import Task
+from results import Record
 from tables import Tables
-from trials import DEFAULTS, Trials, add_options, as_row
+from trials import Trials, add_options, as_row
 
-from vitda import ImageSet
+from vitda import Adapter, ImageSet
 
 Groups = list[list[tuple[str, str]]]  # Each class's paths and labels; classes and images are shuffled.
 
@@ -55,15 +58,23 @@ def main(argv: list[str] | None = None) -> None:
     add_options(parser, ["default", "adversarial"])
     options = parser.parse_args(argv)
     source, whole = ImageSet(options.source, labelled=True), ImageSet(options.target, labelled=True)
-    # The probe ignores the target, so one serves every case.
-    probe = DEFAULTS["probe"](options.backbone, seed=0).fit(source, whole.paths[:1])
     trials, tables = Trials(options), Tables({"backbone": options.backbone}, None)
+
+    @cache
+    def probe() -> Adapter:
+        # It ignores the target, so one serves every case.
+        return trials.adapter("probe", seed=0).fit(source, whole.paths[:1])
+
+    def score_probe(target: ImageSet) -> Record:
+        return {"accuracy": 100 * probe().evaluate(target).accuracy}
+
     for case, seed in itertools.product(options.cases, options.seeds):
         target = draw(whole, case, seed)
-        baseline = 100 * probe.evaluate(target).accuracy
+        task = Task(f"{options.source.name}:{options.target.name} {case}", source, target, target)
+        key = trials.key(task.name, "baseline", seed)
+        baseline = trials.results.get(key, partial(score_probe, target))["accuracy"]
         for method in options.methods:
-            task = f"{options.source.name}:{options.target.name} {case}"
-            record = trials.result(task, source, target, method, seed)
+            record = trials.result(task, method, seed)
             holds = record["accuracy"] >= baseline - max(1, 100 / len(target)) - 1e-9
             tables.add(
                 "Runs",

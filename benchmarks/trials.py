@@ -1,25 +1,38 @@
 """Train and score one method on one task, and keep the result so that it is never run twice."""
 
 import argparse
-import json
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from layouts import Task
+from results import Record, Results
 from tables import describe
 
-from vitda import Adapter, AdversarialHead, CDANLoss, DANNLoss, ImageSet, Schedule, SourceOnlyHead, recipes
+from vitda import (
+    Adapter,
+    AdversarialHead,
+    Callback,
+    CDANLoss,
+    DANNLoss,
+    DualTokenViT,
+    Metrics,
+    Schedule,
+    SourceOnlyHead,
+    ViTFeatures,
+    recipes,
+)
 from vitda.adapter import DEFAULT_BACKBONE
 
-# Each takes the backbone's name, a seed and, for a published recipe, its length.
+# Each takes a backbone, Adapter's options and, for a published recipe, its settings.
 DEFAULTS: dict[str, Callable[..., Adapter]] = {
     "default": Adapter,
-    "adversarial": lambda backbone, seed: Adapter(backbone, AdversarialHead(), seed=seed),
-    "frozen": lambda backbone, seed: Adapter(backbone, schedule=Schedule(steps=0), seed=seed),
-    "probe": lambda backbone, seed: Adapter(
-        backbone, SourceOnlyHead(), schedule=Schedule(steps=0), seed=seed
+    "adversarial": lambda backbone, **options: Adapter(backbone, AdversarialHead(), **options),
+    "frozen": partial(Adapter, schedule=Schedule(steps=0)),
+    "probe": lambda backbone, **options: Adapter(
+        backbone, SourceOnlyHead(), schedule=Schedule(steps=0), **options
     ),
 }
 RECIPES: dict[str, Callable[..., Adapter]] = {
@@ -29,79 +42,138 @@ RECIPES: dict[str, Callable[..., Adapter]] = {
     "cdan+e": lambda backbone, **options: recipes.vt_ada(backbone, loss=CDANLoss(entropy=True), **options),
     "source-only": recipes.source_only,
 }
+_TWO_TOKENS = ("default", "frozen", "wintr")
 
 
-def add_options(parser: argparse.ArgumentParser, methods: list[str]) -> None:
-    """Add the options that :class:`Trials` reads, with ``methods`` as the default."""
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that all accuracy benchmarks have."""
     add = parser.add_argument
-    add("--methods", nargs="+", choices=[*DEFAULTS, *RECIPES], default=methods)
-    add("--backbone", default=DEFAULT_BACKBONE, help="a timm name")
     add("--seeds", nargs="+", type=int, default=[0])
     add("--steps", type=int, help="shortens the published recipes")
     add("--batch-size", type=int, help="of the published recipes")
     add("--lr", type=float, help="of the published recipes")
+    add("--image-size", type=int, help="default: 224")
+    add("--device", help="default: the fastest")
     add("--out", type=Path, help="a JSON Lines file for the results; those already in it are skipped")
 
 
+def add_options(parser: argparse.ArgumentParser, methods: list[str]) -> None:
+    """Add the options that :class:`Trials` reads, with ``methods`` as the default."""
+    parser.add_argument("--methods", nargs="+", choices=[*DEFAULTS, *RECIPES], default=methods)
+    parser.add_argument("--backbone", default=DEFAULT_BACKBONE, help="a timm name")
+    add_run_options(parser)
+
+
+def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return those of the named options that are set."""
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+
+
+def recipe_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """Return the options that are arguments of the published recipes."""
+    return given(options, "steps", "batch_size", "lr")
+
+
+def timm_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """Return the options that are arguments of the backbone."""
+    return {"img_size": options.image_size} if options.image_size else {}
+
+
+def key_of(task: str, method: str, backbone: str, seed: int, settings: dict[str, Any]) -> Record:
+    """Return what identifies a result."""
+    return {"task": task, "method": method, "backbone": backbone, "seed": seed, "settings": settings}
+
+
 class Trials:
-    """Runs what ``options`` describe, or finds it in their ``out`` file."""
+    """Runs what ``options`` describe, or finds it in their ``out`` file.
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
-        lines = options.out.read_text().splitlines() if options.out and options.out.exists() else []
-        self.done: list[dict[str, Any]] = [json.loads(line) for line in lines]
+    ``wintr_lr`` is the published rate of WinTR and its first stage, where that isn't the recipe's default.
+    """
 
-    def result(self, task: str, source: ImageSet, target: ImageSet, method: str, seed: int) -> dict[str, Any]:
-        """Return the scores of ``method`` on the ``target``, whose labels only score the run."""
-        options = vars(self.options)
-        settings = {
-            name: options[name]
-            for name in ("steps", "batch_size", "lr")
-            if method in RECIPES and options[name]
-        }
-        key = {
-            "task": task,
-            "method": method,
-            "backbone": options["backbone"],
-            "seed": seed,
-            "settings": settings,
-        }
-        for record in self.done:
-            if record["key"] == key:
-                return record
-        make = partial((DEFAULTS | RECIPES)[method], options["backbone"], seed=seed, **settings)
-        self.done.append({"key": key} | _measure(make, source, target))
-        if self.options.out:
-            with self.options.out.open("a") as file:
-                print(json.dumps(self.done[-1]), file=file)
-        return self.done[-1]
+    def __init__(self, options: argparse.Namespace, wintr_lr: float | None = None) -> None:
+        self.options, self.wintr_lr = options, wintr_lr
+        self.results = Results(options.out)
+
+    def key(self, task: str, method: str, seed: int) -> Record:
+        """Return what identifies the result of ``method`` on ``task``."""
+        settings = self._settings(method) | given(self.options, "image_size")
+        return key_of(task, method, self.options.backbone, seed, settings)
+
+    def adapter(self, method: str, seed: int) -> Adapter:
+        """Return ``method``, untrained."""
+        options = self.options
+        wrap = DualTokenViT if method in _TWO_TOKENS else ViTFeatures
+        backbone = wrap(options.backbone, **timm_arguments(options))
+        make = (DEFAULTS | RECIPES)[method]
+        return make(backbone, seed=seed, device=options.device, **self._settings(method))
+
+    def result(self, task: Task, method: str, seed: int) -> Record:
+        """Return the scores of ``method``. The target's labels only score the run."""
+
+        def measure() -> Record:
+            adapter = self.adapter(method, seed)
+            return train(adapter, task) | {"accuracy": score(adapter, task)}
+
+        return self.results.get(self.key(task.name, method, seed), measure)
+
+    def _settings(self, method: str) -> dict[str, Any]:
+        published = {"lr": self.wintr_lr} if self.wintr_lr and method in ("wintr", "source-only") else {}
+        return published | recipe_settings(self.options) if method in RECIPES else {}
 
 
-def _measure(make: Callable[[], Adapter], source: ImageSet, target: ImageSet) -> dict[str, Any]:
-    start = time.perf_counter()
-    adapter = make().fit(source, target, monitor=target)
-    seconds = time.perf_counter() - start
-    history, domains = adapter.history, 2 if adapter.head.uses_target else 1
+class _Clock(Callback):
+    def __init__(self) -> None:
+        self.start = time.perf_counter()
+        self.reviews: dict[int, float] = {}
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self.start
+
+    def on_review(self, review: dict[str, Any]) -> None:
+        self.reviews[review["step"]] = self.seconds()
+
+
+def train(adapter: Adapter, task: Task) -> Record:
+    """Fit ``adapter`` and describe the run, with the accuracy at each review where that is free."""
+    monitored = task.test is task.target and not task.per_class
+    clock = _Clock()
+    adapter.callbacks = [clock]
+    history = adapter.fit(task.source, task.target, monitor=task.test if monitored else None).history
+    seconds, domains = clock.seconds(), 2 if adapter.head.uses_target else 1
     steps, source_steps = history.plan["steps"], history.plan["source_steps"]
+    config = adapter.backbone.model.pretrained_cfg
     return {
-        "accuracy": 100 * adapter.evaluate(target).accuracy,
-        "reviews": {row["step"]: 100 * row["monitor_accuracy"] for row in history.reviews},
+        "reviews": {row["step"]: 100 * row["monitor_accuracy"] for row in history.reviews if monitored},
+        "probe": 100 * history.baseline["monitor_accuracy"] if monitored and adapter.schedule.probe else None,
         "selected": history.selection["step"],
         "training_images": adapter.schedule.batch_size * (source_steps + domains * (steps - source_steps)),
         "fit_seconds": seconds,
+        "review_seconds": clock.reviews,
         "plan": history.plan,
-        "machine": describe(adapter.runtime.device),
+        "weights": ".".join(config[part] for part in ("architecture", "tag") if config.get(part)),
+        "machine": describe(adapter.runtime.device) | {"precision": str(adapter.runtime.dtype)},
     }
 
 
-def as_row(record: dict[str, Any]) -> dict[str, Any]:
+def score(adapter: Adapter, task: Task) -> float:
+    """Return the task's score (%) of ``predict``."""
+    predictions = adapter.predict(task.test)
+    if predictions.errors:
+        raise SystemExit("\n".join(predictions.errors.values()))
+    # Not evaluate, which refuses a class that the source lacks, as DomainNet's painting does one.
+    classes = list(dict.fromkeys(adapter.classes + task.test.classes))
+    metrics = Metrics.of(predictions.probabilities.argmax(dim=1), task.test.label_indices(classes), classes)
+    return 100 * (metrics.mean_class_accuracy if task.per_class else metrics.accuracy)
+
+
+def as_row(record: Record) -> dict[str, Any]:
     """Return the printed columns of a result."""
-    reviews = {int(step): accuracy for step, accuracy in record["reviews"].items()}
     return {
         **{name: record["key"][name] for name in ("task", "method", "seed")},
         "accuracy": record["accuracy"],
-        "at step 0": reviews.get(0),
-        "best review": max(reviews.values()),
+        "probe": record.get("probe"),
+        "at step 0": record["reviews"].get("0"),
+        "best review": max(record["reviews"].values(), default=None),
         "selected step": record["selected"],
         "training images": record["training_images"],
         "fit (s)": record["fit_seconds"],
