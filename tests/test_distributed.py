@@ -26,5 +26,7 @@ def test_two_processes_train_one_model(source, target, tmp_path):
     torch.testing.assert_close(first["single"], first["probabilities"][:1])
     assert_identical(first["confusion"], alone.evaluate(target).confusion)
     assert len((tmp_path / "labels.csv").read_text().splitlines()) == 22
+    assert (tmp_path / "streamed.csv").read_text() == (tmp_path / "labels.csv").read_text()
+    assert first["compared all"] and (tmp_path / "report.html").exists()
     frozen = tiny_adapter(schedule={"steps": 0, "source_steps": 0}, precision="fp32").fit(source, target)
     torch.testing.assert_close(first["frozen"], frozen.predict(target).probabilities, atol=5e-3, rtol=0)

@@ -7,7 +7,7 @@ import torch
 from helpers import assert_identical, coloured, tiny_adapter, write_folder
 from PIL import Image
 
-from vitda import Metrics, Predictions, UnreadableImageError
+from vitda import Metrics, Predictions, UnreadableImageError, write_csv
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,20 @@ def test_one_bad_file_costs_only_its_own_row(adapter, tmp_path, caplog):
     assert list(predictions.errors) == [1] and "bad.jpg" in caplog.text
     with pytest.raises(UnreadableImageError, match=r"bad\.jpg"):
         adapter.evaluate(tmp_path)
+
+
+def test_batches_come_as_they_are_read_and_equal_the_whole(adapter, target, tmp_path):
+    paths = adapter.predict(target).paths
+    paths[12] = str(tmp_path / "late.png")
+    batches = adapter.predict_batches(paths, 8)
+    assert next(batches).paths == paths[:8]
+    assert torch.is_grad_enabled()
+    (tmp_path / "late.png").write_text("written after the first batch")
+    second, third = batches
+    assert list(second.errors) == [4] and "damaged" in second.errors[4] and third.paths == paths[16:]
+    write_csv(adapter.predict_batches(paths, 8), tmp_path / "streamed.csv")
+    adapter.predict(paths).to_csv(tmp_path / "whole.csv")
+    assert (tmp_path / "streamed.csv").read_text() == (tmp_path / "whole.csv").read_text()
 
 
 def test_evaluation_matches_classes_by_name(adapter):

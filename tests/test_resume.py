@@ -56,7 +56,7 @@ def test_another_run_is_refused_with_the_difference_named(source, target, tmp_pa
         tiny_adapter(schedule={"lr": 0.01}).fit(source, target, run_dir=tmp_path)
     with pytest.raises(ValueError, match="other target images"):
         tiny_adapter().fit(source, coloured(7), run_dir=tmp_path)
-    with pytest.raises(ValueError, match=r"other head.*temperature=0\.2"):
+    with pytest.raises(ValueError, match=r"other head\.src_loss\.temperature \(was 0\.1, is 0\.2\)"):
         tiny_adapter(WinWinHead(ContrastiveLoss(0.2))).fit(source, target, run_dir=tmp_path)
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import timm
@@ -72,13 +73,14 @@ def test_saving_again_replaces_only_the_model(saved, source, target):
     (saved / "config.json").write_text("mine")
     adapter = tiny_adapter(AdversarialHead()).fit(source, target)
     adapter.save(saved)
-    assert (saved / "config.json").read_text() == "mine" and len(list(saved.iterdir())) == 3
+    assert (saved / "config.json").read_text() == "mine" and len(list(saved.iterdir())) == 4
     assert_identical(Adapter.load(saved, device="cpu").embed(target), adapter.embed(target))
 
 
-@pytest.mark.parametrize("writes", [0, 1])
+@pytest.mark.parametrize("writes", [0, 1, 2])
 def test_a_full_disk_leaves_the_earlier_model(saved, source, target, monkeypatch, writes):
     before, allowed = Adapter.load(saved).embed(target), [None] * writes
+    files = set(saved.iterdir())
 
     def fsync(_):
         if not allowed:
@@ -90,10 +92,27 @@ def test_a_full_disk_leaves_the_earlier_model(saved, source, target, monkeypatch
     with pytest.raises(OSError, match="No space"):
         adapter.save(saved)
     assert_identical(Adapter.load(saved).embed(target), before)
+    assert set(saved.iterdir()) == files
+
+
+def test_a_users_own_file_of_the_same_name_is_not_replaced(tmp_path, source, target):
+    (tmp_path / "vitda.json").write_text('{"my": "settings"}')
+    with pytest.raises(FileExistsError, match="would be lost"):
+        tiny_adapter().fit(source, target).save(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"my": "settings"}']
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(b"damaged")])
+def test_prediction_does_not_need_the_baseline(saved, target, spoil):
+    whole = Adapter.load(saved)
+    spoil(next(saved.glob("vitda-baseline-*")))
+    bare = Adapter.load(saved)
+    assert whole.baseline and not bare.baseline
+    assert_identical(bare.predict(target).probabilities, whole.predict(target).probabilities)
 
 
 def test_damaged_and_newer_models_get_a_clear_error(saved):
-    config, weights = saved / "vitda.json", next(saved.glob("*.safetensors"))
+    config, weights = saved / "vitda.json", max(saved.iterdir(), key=lambda path: path.stat().st_size)
     weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
     with pytest.raises(ValueError, match="safetensors is damaged"):
         Adapter.load(saved)

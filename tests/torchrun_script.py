@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from helpers import tiny_adapter, weights_of
 
-from vitda import Adapter, AdversarialHead, ContrastiveLoss, LastSelector, WinWinHead
+from vitda import Adapter, AdversarialHead, ContrastiveLoss, LastSelector, WinWinHead, write_csv, write_report
 
 source, target, out = map(Path, sys.argv[1:])
 sizes = set()
@@ -27,6 +27,8 @@ adapter = fit(WinWinHead(CountingLoss()), monitor=source, run_dir=out / "run")
 adapter.save(out / "model")
 predictions = Adapter.load(out / "model", device="cpu", precision="fp32").predict(target)
 predictions.to_csv(out / "labels.csv")
+write_csv(adapter.predict_batches(target, 5), out / "streamed.csv")
+verdict = write_report(adapter, source, target, out / "report.html")
 frozen = tiny_adapter(schedule={"steps": 0, "source_steps": 0}, precision="fp32").fit(source, target)
 seen = {
     "weights": weights_of(adapter),
@@ -36,6 +38,8 @@ seen = {
     "probabilities": predictions.probabilities,
     "single": adapter.predict(predictions.paths[:1]).probabilities,
     "confusion": adapter.evaluate(target).confusion,
+    "baseline keys": adapter.baseline.keys,
+    "compared all": "On 21 labelled" in verdict.summary,
     "sizes": sorted(sizes),
 }
 try:

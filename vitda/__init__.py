@@ -14,7 +14,8 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `vitda --help` shouldn't wait for.
     if name in ("api", "recipes"):
         return importlib.import_module(f".{name}", __name__)
-    if name[0].isupper() or name == "__all__":
+    # Not any name: `from . import x` asks here first, while the API's own modules are being imported.
+    if name[0].isupper() or name in ("__all__", "export_onnx", "write_csv", "write_report"):
         api = importlib.import_module(".api", __name__)
         if name == "__all__" or name in api.__all__:
             return getattr(api, name)

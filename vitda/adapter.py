@@ -3,8 +3,8 @@
 import copy
 import logging
 import os
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from .model import ImageClassifier, Model
 from .refiners import ConsensusRefiner, Refiner
 from .results import Metrics, Predictions
 from .saving import flatten_classifier, load_model, save_model
+from .training.baseline import Baseline
 from .training.callbacks import Callback
 from .training.checkpoints import Checkpoints
 from .training.device import Runtime
@@ -54,6 +55,7 @@ class Adapter:
 
     Attributes:
         history: The losses and scores of the last ``fit``.
+        baseline: What the source-only model made of that ``fit``'s images, for the report; or ``None``.
 
     Example:
         >>> adapter = Adapter().fit("photos/", "sketches/")
@@ -98,20 +100,22 @@ class Adapter:
         )
         if self.head.num_tokens > self.backbone.num_tokens:
             raise TypeError(f"{type(self.head).__name__} needs two tokens: use DualTokenViT as the backbone.")
-        self.refiner = ConsensusRefiner() if refiner is None else refiner
+        defaults = _default_parts()
+        self.refiner: Refiner = defaults["refiner"] if refiner is None else refiner
         self.schedule = Schedule() if schedule is None else schedule
-        self.selector = StructureSelector() if selector is None else selector
-        self.transform = Augment() if transform is None else transform
+        self.selector: Selector = defaults["selector"] if selector is None else selector
+        self.transform: Transform = defaults["transform"] if transform is None else transform
         self.seed = seed
         config = getattr(self.backbone.model, "pretrained_cfg", {})
         self.preprocessing = Preprocessing.of(config, self.backbone.image_size, crop_pct)
         self.history = History()
+        self.baseline: Baseline | None = None
         self._model: Model | None = None
 
     @property
     def classes(self) -> list[str]:
         """The class names, in the order of the outputs."""
-        return self._trained.classes
+        return self.model.classes
 
     def fit(
         self,
@@ -154,7 +158,8 @@ class Adapter:
                 seed=self.seed,
                 callbacks=self.callbacks,
             )
-            self.history = Run(setup, None if run_dir is None else Checkpoints(run_dir, setup)).train()
+            run = Run(setup, None if run_dir is None else Checkpoints(run_dir, setup, _default_parts()))
+            self.history, self.baseline = run.train(), run.findings.baseline
         classifier = copy.deepcopy(self.head.eval().classifier())
         self._model = Model(backbone.eval(), classifier, self.preprocessing, data.classes)
         return self
@@ -162,35 +167,43 @@ class Adapter:
     def predict(self, images: Images) -> Predictions:
         """Classify each image by itself. One that can't be read is logged and gets no label."""
         imageset = ImageSet(images, labelled=False)
-        probabilities, errors = self._run(imageset, classify=True)
-        if len(errors) == len(imageset):
-            refuse_unreadable(list(errors.values()))
-        for message in errors.values():
-            logger.warning(message)
-        return Predictions(imageset.paths, self.classes, probabilities, errors)
+        (predictions,) = self.predict_batches(imageset, len(imageset))
+        return predictions
+
+    def predict_batches(self, images: Images, batch_size: int = 2048) -> Iterator[Predictions]:
+        """Yield the rows of :meth:`predict`, ``batch_size`` at a time, keeping none of them in memory."""
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be 1 or more, not {batch_size}.")
+        imageset, start = ImageSet(images, labelled=False), 0
+        unreadable: list[str] = []
+        batches = self.model.run(imageset, self.runtime, batch_size, seed=self.seed, classify=True)
+        for probabilities, errors in batches:
+            unreadable.extend(errors.values())
+            if len(unreadable) == len(imageset):
+                refuse_unreadable(unreadable)
+            for message in errors.values():
+                logger.warning(message)
+            yield Predictions(imageset.paths[start : start + batch_size], self.classes, probabilities, errors)
+            start += batch_size
 
     def evaluate(self, labelled: Images) -> Metrics:
         """Score the model on labelled images, whose classes are matched by name."""
         imageset = ImageSet(labelled, labelled=True)
         labels = imageset.label_indices(self.classes)
-        probabilities, errors = self._run(imageset, classify=True)
-        refuse_unreadable(list(errors.values()))
-        return Metrics.of(probabilities.argmax(dim=1), labels, self.classes)
+        return Metrics.of(self._run_all(imageset, classify=True).argmax(dim=1), labels, self.classes)
 
     def embed(self, images: Images) -> Tensor:
         """Return the features ``[N, D]`` that the classifier reads."""
-        features, errors = self._run(ImageSet(images, labelled=False), classify=False)
-        refuse_unreadable(list(errors.values()))
-        return features
+        return self._run_all(ImageSet(images, labelled=False), classify=False)
 
     def classifier(self) -> nn.Module:
         """Return a copy of the model as a module: normalised images ``[B, 3, H, W]`` to logits ``[B, C]``."""
-        return copy.deepcopy(ImageClassifier(self._trained.backbone, self._trained.classifier)).eval()
+        return copy.deepcopy(ImageClassifier(self.model.backbone, self.model.classifier)).eval()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that prediction needs into the folder ``path``, leaving other files there alone."""
         if is_writer():
-            save_model(self._trained, self.history, path)
+            save_model(self.model, self.history, self.baseline, path)
 
     @classmethod
     def load(
@@ -204,18 +217,26 @@ class Adapter:
         runtime = Runtime.choose(device, precision)
         with runtime.isolated(0):
             runtime.world.collect(None)  # The writing process may still be in save.
-        model, history = load_model(path)
+        model, history, baseline = load_model(path)
         adapter = cls(model.backbone.to(runtime.device), device=runtime.device, precision=runtime.dtype)
         model.classifier.to(runtime.device)
-        adapter._model, adapter.history = model, history
+        adapter._model, adapter.history, adapter.baseline = model, history, baseline
         return adapter
 
     @property
-    def _trained(self) -> Model:
+    def model(self) -> Model:
+        """The trained backbone and classifier, with their preprocessing and class names."""
         if self._model is None:
             raise RuntimeError("This Adapter has no model yet: call fit, or Adapter.load.")
         return self._model
 
-    def _run(self, images: ImageSet, *, classify: bool) -> tuple[Tensor, dict[int, str]]:
-        with self.runtime.isolated(self.seed):
-            return self._trained.run(images, self.runtime, classify=classify)
+    def _run_all(self, images: ImageSet, *, classify: bool) -> Tensor:
+        ((results, errors),) = self.model.run(
+            images, self.runtime, len(images), seed=self.seed, classify=classify
+        )
+        refuse_unreadable(list(errors.values()))
+        return results
+
+
+def _default_parts() -> dict[str, Any]:
+    return {"refiner": ConsensusRefiner(), "selector": StructureSelector(), "transform": Augment()}

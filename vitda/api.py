@@ -6,10 +6,12 @@ from .data.augment import Augment
 from .data.decode import UnreadableImageError
 from .data.folders import MissingLabelsError
 from .data.imageset import ImageSet
+from .export import export_onnx
 from .heads import AdversarialHead, Batch, Head, SourceOnlyHead, WinWinHead
 from .losses import AdversarialLoss, CDANLoss, CentroidLoss, ContrastiveLoss, DANNLoss, MMDLoss
 from .refiners import ConsensusRefiner, KMeansRefiner, KNNRefiner, NoRefiner
-from .results import Metrics, Predictions
+from .report import Verdict, write_report
+from .results import Metrics, Predictions, write_csv
 from .training.callbacks import Callback
 from .training.history import History
 from .training.schedule import Schedule
@@ -45,6 +47,10 @@ __all__ = [
     "SourceOnlyHead",
     "StructureSelector",
     "UnreadableImageError",
+    "Verdict",
     "ViTFeatures",
     "WinWinHead",
+    "export_onnx",
+    "write_csv",
+    "write_report",
 ]

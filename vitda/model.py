@@ -1,5 +1,6 @@
 """A trained model: all that prediction needs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -36,26 +37,32 @@ class Model:
     preprocessing: Preprocessing
     classes: list[str]
 
-    @torch.no_grad()
-    def run(self, images: ImageSet, runtime: Runtime, *, classify: bool) -> tuple[Tensor, dict[int, str]]:
-        """Classify or embed all images, which are decoded a block at a time.
+    def run(
+        self, images: ImageSet, runtime: Runtime, batch_size: int, *, seed: int, classify: bool
+    ) -> Iterator[tuple[Tensor, dict[int, str]]]:
+        """Classify or embed the images, which are decoded a block at a time.
 
-        Returns:
-            Probabilities ``[N, C]`` or features ``[N, D]`` on the host, NaN for an unreadable image, and
-            those images' errors.
+        Yields:
+            For each ``batch_size`` images, probabilities ``[B, C]`` or features ``[B, D]`` on the host, NaN
+            for an unreadable image, and those images' errors by their rows.
         """
-        world, encoder = runtime.world, Encoder(self.backbone, self.preprocessing, runtime)
-        world.require_same(images)
-        indices = range(world.rank, len(images), world.size)
-        errors: dict[int, str] = {}
-        parts = []
-        with progress_bar("Predicting", len(indices), "image", shown=world.rank == 0) as bar:
-            for tokens in encoder(
-                map(torch.from_numpy, decode_blocks(images, indices, self.preprocessing, errors))
-            ):
-                parts.append(self.classifier(tokens[:, -1]).softmax(dim=1) if classify else tokens[:, -1])
-                bar.update(len(tokens))
-        results = world.assemble(torch.cat(parts), world.owns(torch.arange(len(images)))).cpu()
-        errors = merge_errors(errors, world)
-        results[list(errors)] = torch.nan
-        return results, errors
+        world = runtime.world
+        with runtime.isolated(seed):
+            encoder = Encoder(self.backbone, self.preprocessing, runtime)
+            world.require_same(images)
+        with progress_bar("Predicting", len(images), "image", shown=world.rank == 0) as bar:
+            for start in range(0, len(images), batch_size):
+                rows = torch.arange(start, min(start + batch_size, len(images)))
+                errors: dict[int, str] = {}
+                blocks = decode_blocks(images, rows[world.owns(rows)].tolist(), self.preprocessing, errors)
+                # Left before each yield, so that the caller's code runs in the caller's own modes.
+                with runtime.isolated(seed + start), torch.no_grad():
+                    parts = []
+                    for tokens in encoder(map(torch.from_numpy, blocks)):
+                        features = tokens[:, -1]
+                        parts.append(self.classifier(features).softmax(dim=1) if classify else features)
+                        bar.update(len(tokens) * world.size)
+                    results = world.assemble(torch.cat(parts), world.owns(rows)).cpu()
+                    errors = {index - start: text for index, text in merge_errors(errors, world).items()}
+                    results[list(errors)] = torch.nan
+                yield results, errors

@@ -3,9 +3,10 @@
 import csv
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from typing import IO
 
 from torch import Tensor
 
@@ -43,18 +44,33 @@ class Predictions:
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write ``path,label,confidence`` rows. A name that a spreadsheet would run gets a leading ``'``."""
-        if not is_writer():
-            return
-        file_path = Path(path).expanduser()
-        file_path.parent.mkdir(parents=True, exist_ok=True)
-        confidences = self.probabilities.amax(dim=1).tolist()
-        with replacing(file_path, "w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-            writer = csv.writer(file)
-            writer.writerow(["path", "label", "confidence"])
-            for name, label, confidence in zip(self.paths, self.labels, confidences, strict=True):
-                writer.writerow(
-                    [_as_text(name), *(("", "") if label is None else (_as_text(label), f"{confidence:.4f}"))]
-                )
+        write_csv([self], path)
+
+
+def write_csv(batches: Iterable[Predictions], file: str | os.PathLike[str] | IO[str]) -> None:
+    """Write ``batches`` as they come, like ``Predictions.to_csv``, to a path or an open text file.
+
+    A file at the path is replaced only once all rows are written.
+
+    Example:
+        >>> write_csv(adapter.predict_batches("new_sketches/"), "labels.csv")
+    """
+    if not is_writer():
+        for _ in batches:  # The writing process needs this one's share of the work.
+            pass
+    elif isinstance(file, str | os.PathLike):
+        with replacing(file, "w", newline="", encoding="utf-8", errors="surrogateescape") as opened:
+            write_csv(batches, opened)
+    else:
+        writer = csv.writer(file)
+        writer.writerow(["path", "label", "confidence"])
+        for batch in batches:
+            confidences = batch.probabilities.amax(dim=1).tolist()
+            writer.writerows(
+                [_as_text(name), *(("", "") if label is None else (_as_text(label), f"{confidence:.4f}"))]
+                for name, label, confidence in zip(batch.paths, batch.labels, confidences, strict=True)
+            )
+            file.flush()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,8 @@
-"""Saved models: a folder with one JSON file and the safetensors file that it names."""
+"""Saved models: a folder with one JSON file and the safetensors files that it names."""
 
 import hashlib
 import json
+import logging
 import os
 import re
 from dataclasses import asdict
@@ -17,11 +18,26 @@ from .backbones import DualTokenViT, ModelSpec, ViTFeatures
 from .data.preprocessing import Preprocessing
 from .files import replacing
 from .model import Model
-from .training.history import History
+from .training.baseline import Baseline
+from .training.checkpoints import CHECKPOINT_FILE
+from .training.history import History, restore
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
-_CONFIG = "vitda.json"
-_WEIGHTS = re.compile(r"vitda-[0-9a-f]{16}\.safetensors")
+CONFIG_FILE = "vitda.json"
+_TENSOR_FILE = re.compile(r"vitda-(?:baseline-)?[0-9a-f]{16}\.safetensors")
+# The first release refuses any others under "history", and a server may well run it.
+_FIRST_HISTORY = ("plan", "losses", "reviews", "selection")
+_DAMAGE = (
+    json.JSONDecodeError,
+    UnicodeDecodeError,
+    AssertionError,
+    AttributeError,
+    KeyError,
+    RuntimeError,
+    TypeError,
+)
 # The layers that a classifier may have, and the attributes that rebuild each.
 _LAYERS: dict[str, tuple[str, ...]] = {
     "Linear": ("in_features", "out_features", "bias"),
@@ -49,59 +65,95 @@ def flatten_classifier(classifier: nn.Module) -> nn.Sequential:
     return nn.Sequential(classifier)
 
 
-def save_model(model: Model, history: History, path: str | os.PathLike[str]) -> None:
+def save_model(
+    model: Model, history: History, baseline: Baseline | None, path: str | os.PathLike[str]
+) -> None:
     """Write ``model`` into the folder ``path``. An earlier model there stays whole until this one is."""
     folder = Path(path).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
+    earlier = _files_of_earlier_model(folder)
     classifier = flatten_classifier(model.classifier)
     parts = {"backbone": model.backbone.weights(), "classifier": classifier.state_dict()}
-    tensors = {
-        f"{part}.{name}": value.cpu().contiguous() for part in parts for name, value in parts[part].items()
+    tensors = {"weights": {f"{part}.{name}": value for part in parts for name, value in parts[part].items()}}
+    if baseline:
+        tensors["baseline"] = baseline._asdict()
+    contents = {
+        role: safetensors.torch.save({name: value.cpu().contiguous() for name, value in values.items()})
+        for role, values in tensors.items()
     }
-    content = safetensors.torch.save(tensors)
+    names = {role: _file_name(role, content) for role, content in contents.items()}
+    record = asdict(history)
     config = {
         "format": FORMAT,
         "vitda": __version__,
-        "weights": _weights_name(content),
+        **names,
         "classes": model.classes,
         "preprocessing": asdict(model.preprocessing),
         "backbone": asdict(model.backbone.spec) | {"tokens": model.backbone.num_tokens},
         "classifier": [_describe_layer(layer) for layer in classifier],
-        "history": asdict(history),
+        "history": {name: record.pop(name) for name in _FIRST_HISTORY},
+        "more_history": record,
     }
     # Through JSON and back, because JSON has no words for the losses of a run that diverged.
     text = json.dumps(json.loads(json.dumps(config), parse_constant=lambda _: None), indent=1)
-    earlier = (
-        _WEIGHTS.findall((folder / _CONFIG).read_text("utf-8", "replace"))
-        if (folder / _CONFIG).exists()
-        else []
-    )
-    with replacing(folder / _weights_name(content)) as file:
-        file.write(content)
-    with replacing(folder / _CONFIG, "w", encoding="utf-8") as file:
-        file.write(text)
-    if earlier and earlier[0] != config["weights"]:
-        (folder / earlier[0]).unlink(missing_ok=True)
+    try:
+        for role, content in contents.items():
+            with replacing(folder / names[role]) as file:
+                file.write(content)
+        with replacing(folder / CONFIG_FILE, "w", encoding="utf-8") as file:
+            file.write(text)
+    finally:
+        # The earlier model's files if this one took its place, and else this one's.
+        for name in (earlier | set(names.values())) - _files_of_earlier_model(folder):
+            (folder / name).unlink(missing_ok=True)
 
 
-def load_model(path: str | os.PathLike[str]) -> tuple[Model, History]:
+def load_model(path: str | os.PathLike[str]) -> tuple[Model, History, Baseline | None]:
     """Read what :func:`save_model` wrote, without the network and without unpickling."""
     folder = Path(path).expanduser()
-    if not (folder / _CONFIG).is_file():
-        raise FileNotFoundError(f"{folder} isn't a saved model: it has no {_CONFIG}.")
+    if not (folder / CONFIG_FILE).is_file():
+        unfinished = (folder / CHECKPOINT_FILE).is_file()
+        hint = " It has a checkpoint: run the same fit again to finish it." if unfinished else ""
+        raise FileNotFoundError(f"{folder} isn't a saved model: it has no {CONFIG_FILE}.{hint}")
     try:
-        config = json.loads((folder / _CONFIG).read_text("utf-8"))
+        config = json.loads((folder / CONFIG_FILE).read_text("utf-8"))
         if config["format"] > FORMAT:
             raise ValueError(f"it has format {config['format']}, which needs a newer vitda")
-        content = (folder / Path(config["weights"]).name).read_bytes()
-        if _weights_name(content) != config["weights"]:
-            raise ValueError(f"{config['weights']} is damaged")
         with torch.random.fork_rng(devices=[]):
-            return _rebuild(config, safetensors.torch.load(content)), History(**config["history"])
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, RuntimeError) as error:
-        raise ValueError(f"Cannot load the model in {folder}: {_CONFIG} is damaged ({error}).") from error
+            model = _rebuild(config, _read_tensors(folder, config, "weights"))
+        history = restore(History, config["history"] | config.get("more_history", {}))
+    except _DAMAGE as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"Cannot load the model in {folder}: {CONFIG_FILE} is damaged ({cause}).") from error
     except (FileNotFoundError, ValueError) as error:
-        raise ValueError(f"Cannot load the model in {folder}: {error}.") from error
+        raise ValueError(f"Cannot load the model in {folder}: {str(error).rstrip('.')}.") from error
+    return model, history, _read_baseline(folder, config)
+
+
+def _read_baseline(folder: Path, config: dict[str, Any]) -> Baseline | None:
+    try:
+        return Baseline(**_read_tensors(folder, config, "baseline"))
+    except (KeyError, FileNotFoundError):  # Prediction doesn't need it, so it may be left behind.
+        return None
+    except (TypeError, ValueError) as error:
+        logger.warning("Reports of the model in %s will lack its baseline: %s.", folder, error)
+        return None
+
+
+def _read_tensors(folder: Path, config: dict[str, Any], role: str) -> dict[str, Tensor]:
+    content = (folder / Path(config[role]).name).read_bytes()
+    if _file_name(role, content) != config[role]:
+        raise ValueError(f"{config[role]} is damaged")
+    return safetensors.torch.load(content)
+
+
+def _files_of_earlier_model(folder: Path) -> set[str]:
+    """Return the files that the folder's JSON file names, even if it is damaged."""
+    config = folder / CONFIG_FILE
+    text = config.read_text("utf-8", "replace") if config.exists() else ""
+    names = set(_TENSOR_FILE.findall(text))
+    if text and not names:
+        raise FileExistsError(f"{config} isn't a model's, and would be lost. Move it, or save elsewhere.")
+    return names
 
 
 def _rebuild(config: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
@@ -144,5 +196,6 @@ def _build_layer(description: dict[str, Any]) -> nn.Module:
     return getattr(nn, description["type"])(**arguments)
 
 
-def _weights_name(content: bytes) -> str:
-    return f"vitda-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+def _file_name(role: str, content: bytes) -> str:
+    prefix = "vitda" if role == "weights" else f"vitda-{role}"
+    return f"{prefix}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"

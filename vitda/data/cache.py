@@ -1,5 +1,6 @@
 """Decode each image once, into a store of bounded memory."""
 
+import hashlib
 import math
 import shutil
 import tempfile
@@ -42,6 +43,12 @@ def decode_blocks(
         apply = pool.map if images.thread_safe else map
         for start in range(0, len(indices), BLOCK):
             yield np.stack(list(apply(decode, indices[start : start + BLOCK])))
+
+
+def pixel_keys(pixels: Tensor) -> Tensor:
+    """Return an int64 hash ``[B]`` of each of uint8 ``[B, H', W', 3]``, which outlasts its file's name."""
+    digests = [hashlib.sha256(image).digest()[:8] for image in pixels.contiguous().numpy()]
+    return torch.tensor([int.from_bytes(digest, signed=True) for digest in digests], dtype=torch.int64)
 
 
 class ImageCache:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.augment import Augment, apply_transform
-from ..data.cache import BLOCK, ImageCache
+from ..data.cache import BLOCK, ImageCache, pixel_keys
 from ..data.decode import UnreadableImageError
 from ..data.imageset import ImageSet
 from ..data.preprocessing import Preprocessing, to_float
@@ -57,6 +57,19 @@ class Domain:
         parts = (indices[owned] // self.world.size).split(BLOCK)
         shown = progress_bar("Encoding", len(parts), "block", shown=self.world.rank == 0, iterable=parts)
         return self.world.assemble(torch.cat(list(encoder(self._cache[part] for part in shown))), owned)
+
+    def keys(self, indices: Tensor) -> Tensor:
+        """Return the ``pixel_keys`` ``[N]`` of the images at ``indices`` ``[N]``."""
+        owned = self.world.owns(indices)
+        parts = (indices[owned] // self.world.size).split(BLOCK)
+        mine = indices[owned], torch.cat([pixel_keys(self._cache[part]) for part in parts])
+        # As objects, since a caller's process group may take no tensors from the host.
+        found = {
+            index: key
+            for held, keys in self.world.collect([part.tolist() for part in mine])
+            for index, key in zip(held, keys, strict=True)
+        }
+        return torch.tensor([found[index] for index in indices.tolist()])
 
 
 @dataclass(frozen=True)

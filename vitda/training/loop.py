@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..progress import progress_bar
+from .baseline import Baseline
 from .checkpoints import Checkpoints
-from .history import History
+from .history import History, restore
 from .plan import Plan, make_plan
 from .review import Findings, Reviewer
 from .selection import Candidate
@@ -149,6 +150,7 @@ class Run:
                     "history": asdict(findings.history),
                     **{name: getattr(findings, name) for name in _TENSORS},
                     "start": findings.start._asdict() if findings.start else None,
+                    "baseline": findings.baseline._asdict() if findings.baseline else None,
                     "best": findings.best,
                     "parts": {name: part.state_dict() for name, part in self._stateful_parts().items()},
                 }
@@ -158,15 +160,18 @@ class Run:
         def on_device(value: Any) -> Any:
             return value.to(self.setup.runtime.device) if isinstance(value, Tensor) else value
 
-        self.step, self.diverged, self.plan = saved["step"], saved["diverged"], Plan(**saved["plan"])
+        self.step, self.diverged, self.plan = saved["step"], saved["diverged"], restore(Plan, saved["plan"])
         self.setup.load_weights(saved["weights"])
         self._restart_weights, self._stepper_state = saved["restart_weights"], saved["stepper"]
         findings = self.findings
-        findings.history, findings.best = History(**saved["history"]), saved["best"]
+        findings.history, findings.best = restore(History, saved["history"]), saved["best"]
         for name in _TENSORS:
-            setattr(findings, name, on_device(saved[name]))
+            setattr(findings, name, on_device(saved.get(name)))
         if saved["start"]:
             findings.start = Candidate(**{name: on_device(value) for name, value in saved["start"].items()})
+        if saved.get("baseline"):
+            findings.baseline = Baseline(**saved["baseline"])
         for name, part in self._stateful_parts().items():
-            part.load_state_dict(saved["parts"][name])
+            if name in saved["parts"]:  # An earlier release's default may have had no state.
+                part.load_state_dict(saved["parts"][name])
         logger.info("Resuming at step %d of %d", self.step, self.plan.steps)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.sampling import stratified_sample
+from .baseline import Baseline
 from .history import History
 from .inference import Encoder
 from .probe import fit_joint_probe, fit_probe
@@ -34,6 +35,7 @@ class Findings:
     class_ratios: Tensor | None = None
     start: Candidate | None = None
     best: Weights | None = None
+    baseline: Baseline | None = None
 
 
 class Reviewer:
@@ -57,7 +59,9 @@ class Reviewer:
             source[:, 0], labels, target[:, 0], head.source_classifier()(target[:, 0]).softmax(dim=1)
         )
         self._keep_guesses(target)
-        self._judge(0, encoder, source, labels, target)
+        monitored = self._monitored(encoder, target)
+        self._keep_baseline(0, _FIRST_SAMPLE, source, target, monitored)
+        self._judge(0, source, labels, target, monitored)
         return self.setup.runtime.world.collect(gap)[0]
 
     @torch.no_grad()
@@ -73,7 +77,10 @@ class Reviewer:
                 self._probe(head.classifier(), source[:, 0], labels)  # It was last fitted to pseudo-labels.
             self._keep_guesses(target)
         if finite:
-            self._judge(step, encoder, source, labels, target)
+            monitored = self._monitored(encoder, target)
+            if self.findings.start is None and (source_only or not head.uses_target):
+                self._keep_baseline(step, _LATER_SAMPLE, source, target, monitored)
+            self._judge(step, source, labels, target, monitored)
         head.train(was_training)
         return finite
 
@@ -89,9 +96,36 @@ class Reviewer:
     def _survey(self, sample: tuple[int, int]) -> tuple[Encoder, Tensor, Tensor, Tensor]:
         """Return an encoder, a source sample's tokens and labels, and the target's tokens."""
         data, encoder = self.setup.data, self._encoder()
-        indices = stratified_sample(data.source.labels, max(sample[0], sample[1] // self.num_classes))
+        indices = self._source_sample(sample)
         labels = data.source.labels[indices].to(self.setup.runtime.device)
         return encoder, data.source.tokens(encoder, indices), labels, data.target.tokens(encoder)
+
+    def _source_sample(self, sample: tuple[int, int]) -> Tensor:
+        return stratified_sample(self.setup.data.source.labels, max(sample[0], sample[1] // self.num_classes))
+
+    def _monitored(self, encoder: Encoder, target: Tensor) -> Tensor | None:
+        """Return the monitor's tokens, which are often the ``target``'s own."""
+        monitor, domain = self.setup.data.monitor, self.setup.data.target
+        if monitor is None:
+            return None
+        is_target = (monitor.count, monitor.checksum) == (domain.count, domain.checksum)
+        return target if is_target else monitor.tokens(encoder)
+
+    def _keep_baseline(
+        self, step: int, sample: tuple[int, int], source: Tensor, target: Tensor, monitored: Tensor | None
+    ) -> None:
+        """Note what the source's classifier says, before any pseudo-label reaches it."""
+        data, classify = self.setup.data, self.setup.head.source_classifier()
+        indices, classes = self._source_sample(sample), classify(target[:, 0]).argmax(dim=1)
+        self.findings.baseline = Baseline.of(data, indices, source[:, 0], target[:, 0], classes)
+        row = {
+            "step": step,
+            "source_accuracy": _accuracy(classify(source[:, 0]), data.source.labels[indices]),
+        }
+        if data.monitor and monitored is not None:
+            row["monitor_accuracy"] = _accuracy(classify(monitored[:, 0]), data.monitor.labels)
+            row["monitor_images"] = data.monitor.count
+        self.findings.history.baseline = row
 
     def _keep_guesses(self, target: Tensor) -> None:
         if self.setup.schedule.keep_guesses:
@@ -111,7 +145,9 @@ class Reviewer:
         self.findings.class_ratios = refined.mean(dim=0) / (labels.bincount() / len(labels)).to(refined)
         return refined
 
-    def _judge(self, step: int, encoder: Encoder, source: Tensor, labels: Tensor, target: Tensor) -> None:
+    def _judge(
+        self, step: int, source: Tensor, labels: Tensor, target: Tensor, monitored: Tensor | None
+    ) -> None:
         setup, findings, classifier = self.setup, self.findings, self.setup.head.classifier()
         if setup.head.needs_pseudo_labels:
             refined = self._refine(target)
@@ -134,13 +170,10 @@ class Reviewer:
         }
         if math.isnan(row["score"]):
             row["score"] = -math.inf
-        if monitor := setup.data.monitor:
-            is_target = (monitor.count, monitor.checksum) == (
-                setup.data.target.count,
-                setup.data.target.checksum,
-            )
-            monitored = features if is_target else monitor.tokens(encoder)[:, -1]
-            row["monitor_accuracy"] = _accuracy(classifier(monitored), monitor.labels)
+        if findings.baseline:
+            row["changed_from_baseline"] = int((predictions.cpu() != findings.baseline.classes).sum())
+        if setup.data.monitor and monitored is not None:
+            row["monitor_accuracy"] = _accuracy(classifier(monitored[:, -1]), setup.data.monitor.labels)
         findings.history.reviews.append(row)
         setup.notify("on_review", row)
         if findings.best is None or row["score"] >= findings.history.selection["score"]:
