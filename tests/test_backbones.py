@@ -91,7 +91,7 @@ def test_two_tokens_start_as_the_pretrained_feature(offset_block):
 
 
 @pytest.mark.parametrize("attention", [explicit_attention, fused_attention])
-@pytest.mark.parametrize("bias", [None, 0.0, -0.7])
+@pytest.mark.parametrize("bias", [None, 0.0, -0.7, -math.inf])
 def test_attention_routes_equal_torchs(attention, bias):
     qkv = torch.nn.ParameterList([*torch.randn(3, 2, 2, 9, 8, generator=torch.Generator().manual_seed(0))])
     mask = None if bias is None else papers_mask(9, bias)
@@ -192,3 +192,25 @@ def test_attention_maps_start_as_the_stock_class_tokens(wrapper):
     stock = seen[0].mean(dim=1)[:, :1, 1:].reshape(3, 1, 3, 5)
     torch.testing.assert_close(maps, stock.expand(3, wrapper.num_tokens, 3, 5))
     assert model.training
+
+
+def test_new_tokens_leave_pretrained_patches_alone():
+    # Patches that could see the new tokens would move these weights' features far from the stock ones.
+    model = timm.create_model(PRETRAINED, pretrained=True, num_classes=0).eval()
+    model.global_pool, model.reg_token, model.cls_token = "avg", model.cls_token, None
+    images = images_for(model).cumsum(2).cumsum(3) / 200
+    for feature in DualTokenViT(model)(images):
+        assert torch.cosine_similarity(feature, model(images)).min() > 0.99
+
+
+def test_state_that_holds_only_the_offset_block_means_tokens_that_the_patches_see():
+    model = tiny_vit(global_pool="avg", class_token=False)
+    backbone, images = DualTokenViT(model), images_for(model)
+    backbone.load_weights(
+        backbone.weights() | {"_extra_state": torch.tensor(0), "token_share": torch.zeros(2, 32)}
+    )
+    x = model._pos_embed(model.patch_embed(images))
+    x = torch.cat([x.mean(dim=1, keepdim=True)] * 2 + [x], dim=1)
+    for block in model.blocks:
+        x = block(x, attn_mask=papers_mask(18, math.log(0.5)))
+    torch.testing.assert_close(backbone(images).tgt, model.fc_norm(x[:, 2:].mean(dim=1)))

@@ -40,7 +40,7 @@ def test_two_tokens_start_as_the_stock_feature(kind, masked):
     backbone = DualTokenViT(build(kind)[0], masked=masked).eval()
     images = images_for(backbone)
     cosines = torch.cosine_similarity(backbone.tokens(images), stock(backbone.model, images)[:, None], dim=2)
-    assert cosines.min() > (0.99999 if backbone.model.global_pool == "token" else 0.9)
+    assert cosines.min() > (0.99999 if backbone.model.global_pool == "token" else 0.99)
 
 
 @pytest.mark.parametrize(("masked", "dropping"), [(True, False), (True, True), (False, True)])

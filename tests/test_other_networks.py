@@ -1,7 +1,9 @@
 """Swin, CNNs, and what batch normalisation needs."""
 
 import copy
+import re
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -144,3 +146,9 @@ def test_unsuitable_models_are_refused():
         ViTFeatures(nn.Linear(2, 2))
     with pytest.raises(ValueError, match="doesn't pool"):
         ViTFeatures("test_resnet", pretrained=False, global_pool="")(IMAGES)
+
+
+def test_the_manuals_examples_give_the_shapes_they_state():
+    page, names = Path(__file__).parents[1] / "docs" / "backbones.md", {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), names)
+    assert [names[name].shape for name in ("src", "maps", "features")] == [(2, 192), (2, 2, 16, 16), (2, 512)]

@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+import timm
 import torch
 from helpers import TINY, tiny_vit
 
@@ -42,6 +44,8 @@ KINDS = SMALLEST | {
 def build(kind, **extra):
     """Return the kind's model and its timm arguments."""
     name, options = KINDS[kind]
+    if not timm.is_model(name):
+        pytest.skip(f"timm {timm.__version__} has no {name}")
     return tiny_vit(name, **options | extra), TINY | options | extra
 
 
@@ -87,6 +91,8 @@ def naive_tokens(model, images, offsets, kept, masked):
         torch.full(x.shape[:2], -torch.inf).scatter(1, seen, 0.0)[:, None, None].repeat(1, 1, x.shape[1], 1)
     )
     mask[..., :2] = math.log(0.5) if added else 0
+    if not class_tokens:
+        mask[..., 2:, :2] = -torch.inf
     if masked:
         mask[..., :2, :2] = torch.tensor([[0, -torch.inf], [-torch.inf, 0]])
     for block, options in zip(model.blocks, keywords, strict=True):

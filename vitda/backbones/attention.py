@@ -13,25 +13,26 @@ _MASK_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 
 class TokenMask(NamedTuple):
-    """How attention treats the two tokens, which are at positions 0 and 1.
+    """What is added to the attention scores for the two tokens, which are at positions 0 and 1.
 
     Attributes:
-        bias: Added to the scores for the tokens by every position that sees both.
-        apart: Whether the tokens are hidden from each other.
+        others: By every position that isn't one of the two.
+        itself: By a token, for itself.
+        partner: By a token, for the other one.
     """
 
-    bias: float
-    apart: bool = True
+    others: float
+    itself: float = 0.0
+    partner: float = -torch.inf
 
     def additive(self, queries: int, keys: int, like: Tensor) -> Tensor:
         """Return what to add to the scores, ``[queries, keys]``."""
         rows = torch.arange(queries, device=like.device)[:, None]
         columns = torch.arange(keys, device=like.device)
-        mask = like.new_zeros(queries, keys)
-        if not self.apart:
-            return mask.masked_fill(columns < 2, self.bias)
-        mask = mask.masked_fill((rows > 1) & (columns < 2), self.bias)
-        return mask.masked_fill(rows + columns == 1, -torch.inf)
+        mask = like.new_zeros(queries, keys).masked_fill((rows > 1) & (columns < 2), self.others)
+        if self.itself:
+            mask = mask.masked_fill((rows == columns) & (columns < 2), self.itself)
+        return mask.masked_fill(rows + columns == 1, self.partner)
 
 
 def mask_kernels(like: Tensor) -> AbstractContextManager[Any]:
@@ -73,7 +74,7 @@ def fused_attention(
     """Compute :func:`attend` with torch's fused kernels."""
     if bias is None and mask is None:
         return F.scaled_dot_product_attention(q, k, v, scale=scale, dropout_p=dropout)
-    if bias is None and mask is not None and not mask.bias:
+    if bias is None and mask is not None and not mask.others:
         # Flash attention takes no mask, and this one touches only two queries.
         token_queries, other_queries = q.split([2, q.shape[2] - 2], dim=2)
         tokens = explicit_attention(token_queries, k, v, scale, dropout, mask, None)

@@ -33,7 +33,8 @@ class DualTokenViT(Backbone):
 
     On distilled DeiT they are the class and distillation tokens. Elsewhere both start as the class token,
     which gives exactly the stock feature, and learn an offset each. Without a class token they start as the
-    mean patch. Where the stock model pools patches, a feature is that vector plus a share of the token.
+    mean patch and only read: the patches don't see them. Where the stock model pools patches, a feature is
+    that vector plus a share of the token.
 
     Args:
         model_or_name: A timm model, or a timm name, which loads pretrained weights at 224 px.
@@ -62,6 +63,8 @@ class DualTokenViT(Backbone):
         self.offsets = nn.Parameter(like.new_zeros(2, self.num_features))
         self.offset_block = 0
         self.masked = masked
+        # Patches that were pretrained without a class token can be thrown far off by one.
+        self.seen_by_patches = self.family.own_tokens > 0
         if self.family.read_tokens is None:
             self.token_share = nn.Parameter(like.new_full((2, self.num_features), _INITIAL_TOKEN_SHARE))
 
@@ -74,12 +77,14 @@ class DualTokenViT(Backbone):
         return self if count == 2 else ViTFeatures(self.model, **self.timm_kwargs)
 
     def get_extra_state(self) -> Tensor:
-        """Put into the state dict the block at which the offsets enter, followed by 0 if there is no mask."""
-        return torch.tensor(self.offset_block if self.masked else [self.offset_block, 0], device="cpu")
+        """Put into the state dict the block at which the offsets enter, then the flags if one is off."""
+        flags = self.masked, self.seen_by_patches
+        return torch.tensor(self.offset_block if all(flags) else [self.offset_block, *flags], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         """Read what :meth:`get_extra_state` gave."""
-        self.offset_block, self.masked = int(state.flatten()[0]), state.ndim == 0
+        self.offset_block, masked, seen, *_ = *state.flatten().tolist(), True, True
+        self.masked, self.seen_by_patches = bool(masked), bool(seen)
 
     def _freeze(self, blocks: int) -> None:
         super()._freeze(blocks)
@@ -94,7 +99,9 @@ class DualTokenViT(Backbone):
         added = 2 - self.family.own_tokens
         outputs = None if self.family.read_tokens is None else 2
         run = partial(self.family.run, self.model, outputs=outputs, positions=positions, run_block=run_block)
-        mask = TokenMask(_HALF_ATTENTION if added else 0.0, self.masked)
+        both = _HALF_ATTENTION if added else 0.0
+        others = both if self.seen_by_patches else -math.inf
+        mask = TokenMask(others) if self.masked else TokenMask(others, itself=both, partner=both)
         if added == 2:
             start = x[:, positions.prefix :].mean(dim=1, keepdim=True)
             x = torch.cat([start, start, x], dim=1)

@@ -1,6 +1,7 @@
 """What vitda needs of any timm model, through the interface that they all share."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from timm.layers import to_2tuple
@@ -21,10 +22,14 @@ def stock_features(model: Any, images: Tensor) -> Tensor:
 
 def without_classifier(model: Any, named: Iterable[tuple[str, Item]], prefix: str = "") -> dict[str, Item]:
     """Drop the weights or layers of the pretraining classifier, given their names after ``prefix``."""
-    found = model.get_classifier()
-    layers = found if isinstance(found, tuple | list) else [found]
-    names = tuple(f"{prefix}{name}." for name, layer in model.named_modules() if layer in layers)
-    return {name: item for name, item in named if not f"{name}.".startswith(names)}
+    listed = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
+    names = [listed] if isinstance(listed, str) else list(listed)
+    with suppress(AttributeError):  # A few models look inside their classifier even if they have none.
+        found = model.get_classifier()
+        layers = found if isinstance(found, tuple | list) else [found]
+        names += [name for name, layer in model.named_modules() if layer in layers]
+    starts = tuple(f"{prefix}{name}." for name in names)
+    return {name: item for name, item in named if not f"{name}.".startswith(starts)}
 
 
 class Network:
