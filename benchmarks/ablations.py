@@ -30,7 +30,7 @@ from vitda.refiners import Refiner
 
 _COMPARED_TOKENS = ("wintr", "no-mask", "shared-classifier", "both-losses")
 _ANALYSES = {
-    "token similarity": "similarity",
+    "1 − cosine of the tokens": "token_distance",
     "source classifier on target": "source_classifier_on_target",
     "target classifier on source": "target_classifier_on_source",
 }

@@ -11,7 +11,6 @@ from torch import Tensor
 from vitda import Adapter, ImageSet
 from vitda.data.sampling import stratified_sample
 
-SIMILARITY_BINS = 200
 _PER_CLASS = 10
 _ATTENTION_IMAGES = 4
 
@@ -30,11 +29,12 @@ def accuracy(scores: Tensor, images: ImageSet, classes: list[str]) -> float:
 @torch.no_grad()
 def compare_tokens(adapter: Adapter, task: Task, tokens: Tensor) -> Record:
     """Compare the target's ``tokens`` ``[N, 2, D]``, and score each classifier on the other domain."""
-    similarity = F.cosine_similarity(tokens[:, 0], tokens[:, 1]).clamp(-1, 1).cpu()
+    # Short runs leave the similarity too near 1 to read.
+    distance = 1 - F.cosine_similarity(*tokens.cpu().double().unbind(1)).numpy()
     logits = adapter.head.source_classifier()(tokens[:, 0])
     return {
-        "similarity": similarity.mean().item(),
-        "similarity_counts": similarity.histc(SIMILARITY_BINS, -1, 1).int().tolist(),
+        "token_distance": distance.mean().item(),
+        "token_distance_percentiles": np.percentile(distance, range(101)).tolist(),
         "source_classifier_on_target": accuracy(logits, task.target, adapter.classes),
         "target_classifier_on_source": 100 * adapter.evaluate(sample(task.source)).accuracy,
     }

@@ -50,12 +50,12 @@ def convergence(axes: Axes, records: list[Record]) -> None:
 
 
 def similarities(axes: Axes, records: list[Record]) -> None:
-    """Draw each variant's histogram of the two tokens' cosine similarity."""
+    """Draw each variant's cumulative distribution of the cosine distance between the two tokens."""
     for method, runs in grouped(records, "method").items():
-        counts = np.sum([run["similarity_counts"] for run in runs], axis=0)
-        first = counts.nonzero()[0][0]
-        axes.stairs(counts[first:], np.linspace(-1, 1, len(counts) + 1)[first:], label=method, linewidth=1.5)
-    axes.set(xlabel="Cosine similarity of [src] and [tgt]", ylabel="Target images")
+        axes.plot(
+            np.mean([run["token_distance_percentiles"] for run in runs], axis=0), range(101), label=method
+        )
+    axes.set(xlabel="1 − cosine similarity of [src] and [tgt]", ylabel="Target images (%)", xscale="log")
 
 
 def attention_grid(images: np.ndarray, maps: Tensor, path: Path) -> None:

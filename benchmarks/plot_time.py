@@ -14,14 +14,24 @@ from matplotlib.axes import Axes
 from results import Record, read_records
 
 
+def label_of(record: Record, records: list[Record]) -> str:
+    """Name a run by its method, and by what sets it apart from that method's other ``records``."""
+    key = record["key"]
+    peers = [other["key"] for other in records if other["key"]["method"] == key["method"]]
+    parts = [key["method"]]
+    if any(other["key"]["backbone"] != key["backbone"] for other in records):
+        parts.append(key["backbone"].split(".")[0])
+    for name, value in key["settings"].items():
+        if any(peer["settings"].get(name) != value for peer in peers):
+            parts.append(f"{name} {value}")
+    return ", ".join(parts)
+
+
 def draw(axes: Axes, records: list[Record]) -> None:
     """Draw the runs of one task. Seeds share a colour."""
-    several_backbones = len({record["key"]["backbone"] for record in records}) > 1
     colours: dict[str, str] = {}
     for record in records:
-        key = record["key"]
-        details = [f"{name} {value}" for name, value in key["settings"].items()]
-        label = ", ".join([key["method"], *[key["backbone"]] * several_backbones, *details])
+        label = label_of(record, records)
         shown = None if label in colours else label
         colour = colours.setdefault(label, f"C{len(colours)}")
         times = record.get("review_seconds", {})

@@ -241,9 +241,8 @@ def test_ablations_all_differ_share_a_first_stage_and_resume(bench, run, office,
     )
     images = [wintr.preprocessing.resize(target.load(index)) for index in range(len(target))]
     src, tgt = wintr.backbone(wintr.preprocessing.centre(torch.from_numpy(np.stack(images))))
-    assert records[0]["similarity"] == pytest.approx(
-        torch.cosine_similarity(src, tgt).mean().item(), abs=1e-3
-    )
+    distance = 1 - torch.cosine_similarity(src.double(), tgt.double()).mean().item()
+    assert records[0]["token_distance"] == pytest.approx(distance, rel=0.3)  # Reviews may run in bf16.
     assert records[0]["accuracy"] == pytest.approx(100 * wintr.evaluate(target).accuracy)
 
 
