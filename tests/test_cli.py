@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -72,6 +73,13 @@ def test_predict_writes_a_row_for_every_file(vitda, tmp_path):
     assert (tmp_path / "new/labels.csv").read_bytes().decode() == out
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_file_name_that_is_not_utf8_is_written_as_it_is(model, target, tmp_path, capsysbinary):
+    shutil.copy(target / "red/020.png", tmp_path / os.fsdecode(b"caf\xe9.png"))
+    assert cli.main(["predict", str(model), str(tmp_path)]) == 0
+    assert b"caf\xe9.png,red," in capsysbinary.readouterr().out
+
+
 def test_evaluate_matches_classes_by_name(vitda, tmp_path):
     write_folder(tmp_path / "some", [*coloured(3)[3:], (coloured(1)[0][0], "red")])
     status, out, _ = vitda("evaluate model some")
@@ -104,6 +112,7 @@ def test_report_and_export_write_beside_the_model(vitda, tmp_path):
         ("fit source target --out run --steps -1", "steps must be"),
         ("fit source target --out run --method magic", "choose from"),
         ("fit source target --out run --backbone vit_magic", "Cannot use vit_magic as the backbone"),
+        ("fit source target --out run --backbone resnet18", "Use --method cdan"),
         ("fit source target --out run --backbone model --image-size 64", "--image-size"),
         ("fit source target --out run --backbone model --monitor strange", "'mauve'"),
         ("predict target model", "holds no images"),

@@ -117,7 +117,13 @@ def test_collapse_forgetting_and_divergence_are_named(evidence):
     target = replace(evidence.target, labels=None, predicted=torch.zeros(21, dtype=torch.int64))
     verdict = judge(replace(evidence, target=target, history=history))
     warnings = " ".join(text for tone, text in verdict.reasons if tone == "bad")
-    for part in ("“blue” takes 100%", "never predicted: “green”, “red”", "100.0% to 60.0%", "diverged"):
+    for part in (
+        "“blue” takes 100%",
+        "never predicted: “green”, “red”",
+        "100.0% to 60.0%",
+        "diverged",
+        "emptied 2",
+    ):
         assert part in warnings
 
 

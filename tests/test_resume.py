@@ -58,6 +58,18 @@ def test_another_run_is_refused_with_the_difference_named(source, target, tmp_pa
         tiny_adapter().fit(source, coloured(7), run_dir=tmp_path)
     with pytest.raises(ValueError, match=r"other head\.src_loss\.temperature \(was 0\.1, is 0\.2\)"):
         tiny_adapter(WinWinHead(ContrastiveLoss(0.2))).fit(source, target, run_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"head\.src_loss \(was ContrastiveLoss, is CentroidLoss\)"):
+        tiny_adapter(WinWinHead(CentroidLoss())).fit(source, target, run_dir=tmp_path)
+
+
+@pytest.mark.parametrize(("first", "second"), [(None, 8), (8, None), (8, 16)])
+def test_a_setting_that_shapes_the_head_is_named(first, second, source, target, tmp_path):
+    frozen = {"steps": 0, "source_steps": 0}
+    tiny_adapter(AdversarialHead(bottleneck=first), schedule=frozen).fit(source, target, run_dir=tmp_path)
+    with pytest.raises(ValueError, match=rf"other head\.bottleneck \(was {first}, is {second}\)\."):
+        tiny_adapter(AdversarialHead(bottleneck=second), schedule=frozen).fit(
+            source, target, run_dir=tmp_path
+        )
 
 
 def test_a_damaged_checkpoint_is_reported(source, target, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .backbones import Backbone, DualTokenViT
+from .backbones import wrap
 from .data.augment import Augment
 from .data.imageset import Images, ImageSet
 from .data.preprocessing import Preprocessing
@@ -40,7 +40,8 @@ class Adapter:
     """Adapts a ViT from labelled source images to unlabelled target images.
 
     Args:
-        backbone: A ``DualTokenViT`` or ``ViTFeatures``, or the timm model or name to make the former of.
+        backbone: A ``DualTokenViT`` or ``ViTFeatures``, or a timm model or name, of which a plain ViT
+            becomes the former and any other network the latter.
         head: The method. The default is ``WinWinHead``, or ``AdversarialHead`` on ``ViTFeatures``.
         refiner: Turns the target's features and guesses into pseudo-labels.
         schedule: How long and how fast to train.
@@ -93,13 +94,12 @@ class Adapter:
             raise TypeError(f"callbacks must be a list of vitda.Callback objects, not {callbacks!r}.")
         self.callbacks = list(callbacks)
         self.runtime = Runtime.choose(device, precision)
-        backbone = DEFAULT_BACKBONE if backbone is None else backbone
-        self.backbone = backbone if isinstance(backbone, Backbone) else DualTokenViT(backbone)
+        self.backbone = wrap(DEFAULT_BACKBONE if backbone is None else backbone)
         self.head = (
             head if head is not None else WinWinHead() if self.backbone.num_tokens == 2 else AdversarialHead()
         )
         if self.head.num_tokens > self.backbone.num_tokens:
-            raise TypeError(f"{type(self.head).__name__} needs two tokens: use DualTokenViT as the backbone.")
+            raise TypeError(f"{type(self.head).__name__} needs two tokens: use DualTokenViT, on a plain ViT.")
         defaults = _default_parts()
         self.refiner: Refiner = defaults["refiner"] if refiner is None else refiner
         self.schedule = Schedule() if schedule is None else schedule

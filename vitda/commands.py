@@ -1,6 +1,8 @@
 """What each command does, given its parsed arguments."""
 
+import io
 import json
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -86,6 +88,8 @@ def fit(arguments: Namespace) -> None:
 def predict(arguments: Namespace) -> None:
     """Stream the images' labels to ``out`` or standard output."""
     out = _output(arguments.out, ".csv", arguments.images) if arguments.out else sys.stdout
+    if out is sys.stdout and isinstance(out, io.TextIOWrapper):  # The same bytes as in a file.
+        out.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")
     images = _open(arguments, arguments.images, labelled=False)
     write_csv(_load(arguments).predict_batches(images), out)
     if arguments.out:
@@ -120,6 +124,7 @@ def export(arguments: Namespace) -> None:
     """Write the model as ONNX."""
     out = _output(arguments.out or Path(arguments.model, "model.onnx"), ".onnx")
     loaded = Adapter.load(arguments.model, device="cpu")
+    logging.getLogger("onnxscript").setLevel(logging.ERROR)  # It warns of each optimisation that it skips.
     export_onnx(loaded, out)
     height, width = loaded.preprocessing.size
     _say(
@@ -142,6 +147,8 @@ def _new_adapter(arguments: Namespace, schedule: Schedule) -> Adapter:
         return Adapter(backbone, head, schedule=schedule, **options)
     except Exception as error:  # timm and the model hub raise many types, some with pages of text.
         cause = str(error).partition("\n")[0]
+        if isinstance(error, TypeError) and "two tokens" in cause:
+            cause = "wintr needs a ViT with two tokens. Use --method cdan, dann or source-only."
         raise ValueError(f"Cannot use {name} as the backbone: {cause}") from error
 
 

@@ -12,6 +12,9 @@ from . import pictures, plots, tables
 from .evidence import Evidence
 from .verdict import Verdict
 
+# With more classes, the confusion matrix is a picture.
+_MAX_TABLE = 10
+
 
 def render(adapter: Adapter, evidence: Evidence, verdict: Verdict) -> str:
     """Return the page, which needs no other file and runs no script."""
@@ -45,7 +48,7 @@ def render(adapter: Adapter, evidence: Evidence, verdict: Verdict) -> str:
         metrics=metrics,
         domain_rows=tables.domain_rows(evidence),
         mistakes=metrics and tables.mistakes(metrics.confusion, classes),
-        confusion=metrics and plots.confusion(metrics.confusion),
+        confusion=metrics and len(classes) > _MAX_TABLE and plots.confusion(metrics.confusion),
     )
 
 

@@ -12,9 +12,9 @@ from ..training.baseline import sample_of
 from . import plots
 from .evidence import Evidence, Seen
 
-_GALLERY = 16
+_GALLERY = 18
 _ATTENDED = 4
-_SIDE = 160
+_SIDE = 176
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def data_uri(image: Image.Image) -> str:
 
 def curves(history: History) -> str:
     """Plot the losses and the reviews over the steps, marking the weights that were kept."""
-    figure = Figure((11, 3.3), layout="constrained")
+    figure = Figure((11, 3.8), layout="constrained")
     losses, accuracy, score = axes = figure.subplots(1, 3)
     window = math.ceil(len(history.losses) / _MAX_POINTS)
     for name in dict.fromkeys(name for row in history.losses for name in row if name != "step"):
@@ -54,7 +54,8 @@ def curves(history: History) -> str:
         plot.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
         plot.spines[["top", "right"]].set_visible(False)
         if plot is not score and plot.get_legend_handles_labels()[0]:
-            for text in plot.legend(fontsize=8, framealpha=0.7).get_texts():
+            below: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}
+            for text in plot.legend(fontsize=8, ncols=3, frameon=False, **below).get_texts():
                 text.set_parse_math(False)
     return _png(figure)
 
@@ -127,8 +128,8 @@ def similarities(source: Tensor, target: Tensor) -> str:
 
 def overlay(image: Image.Image, attention: Tensor) -> Image.Image:
     """Colour ``image`` by ``attention`` ``[h, w]``."""
-    # The root keeps one strong patch from hiding all others.
-    levels = (attention / attention.max().clamp(min=1e-12)).sqrt().numpy()
+    # ViTs pour attention into a few background patches, which would hide all others.
+    levels = (attention / attention.quantile(0.97).clamp(min=1e-12)).clamp(max=1).numpy()
     heat = Image.fromarray(colormaps["inferno"](levels, bytes=True)[..., :3])
     return Image.blend(image.convert("L").convert("RGB"), heat.resize(image.size), 0.7)
 

@@ -17,6 +17,7 @@ _FEW_CHANGED, _MANY_CHANGED = 0.01, 0.5
 _AGREEMENT_MARGIN = 0.02
 _SOURCE_KEPT, _SOURCE_LEARNT = 0.9, 0.5
 _ABSENT_SHARE, _MANY_ABSENT = 0.1, 0.25
+_MANY_EMPTIED = 0.05
 _UNSURE, _MANY_UNSURE = 0.5, 0.25
 _FEW_IMAGES = 5
 
@@ -156,13 +157,25 @@ def _baseline_signs(evidence: Evidence) -> Iterator[Reason]:
             f"{changed / compared:.0%} of the labels changed. The source-only model or this one is wrong on "
             "many images, and training builds on the former's guesses."
         )
+    was, now = (
+        given[evidence.compared].bincount(minlength=len(evidence.classes))
+        for given in (evidence.before, evidence.target.predicted)
+    )
+    usual = compared * evidence.source_counts / evidence.source_counts.sum()
+    # Merging classes also makes neighbours agree, so it would otherwise pass for a good sign.
+    emptied = int(((was >= usual.clamp(min=_FEW_IMAGES) / 2) & (now < _ABSENT_SHARE * was)).sum())
+    if emptied > _MANY_EMPTIED * len(evidence.classes):
+        yield _bad(
+            f"Adapting emptied {emptied:,} class(es) that the source-only model often predicted. If the "
+            "target has them, they were merged into others."
+        )
     if changed and (agreement := _agreement(evidence)):
-        was, now = agreement
-        figures = f"(from {was:.2f} to {now:.2f}, where 0 is chance and 1 is always)"
-        if now > was + _AGREEMENT_MARGIN:
+        start, end = agreement
+        figures = f"(from {start:.2f} to {end:.2f}, where 0 is chance and 1 is always)"
+        if end > start + _AGREEMENT_MARGIN:
             text = f"Images that look alike now share a class more often {figures}."
             yield "good", f"{text} Adapting aims for this, so it is no proof: a whole group can be wrong."
-        elif now < was - _AGREEMENT_MARGIN:
+        elif end < start - _AGREEMENT_MARGIN:
             yield _bad(f"Images that look alike now share a class less often {figures}.")
         else:
             yield _note(f"Images that look alike share a class about as often as before {figures}.")

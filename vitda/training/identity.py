@@ -124,7 +124,7 @@ class Identity:
                 for inner in self._compare(earlier, new_kind, f"{prefix}{name}.", old_settings, settings):
                     yield Difference(inner.text, inner.left_open or left_open)
             else:
-                yield Difference(f"{prefix}{name} (was {was}, is {now})", left_open)
+                yield Difference(f"{prefix}{name} (was {old_kind or was}, is {new_kind or now})", left_open)
 
     def _defaults_of(self, kind: str) -> dict[str, str]:
         usual = dict(map(_parse, self.defaults[_RUN].values())) if kind != _RUN else {}
