@@ -162,8 +162,9 @@ def test_bad_input_is_refused_before_training(source, target, tmp_path):
         tiny_adapter().fit(coloured(3)[:3], target)
     with pytest.raises(ValueError, match="has only 3"):
         tiny_adapter(schedule={"frozen_blocks": 4}).fit(source, target)
-    with pytest.raises(TypeError, match="must be a ViT"):
-        Adapter(timm.create_model("resnet10t"))
+    with pytest.raises(TypeError, match="needs two tokens"):
+        Adapter(timm.create_model("resnet10t"), WinWinHead())
+    assert isinstance(Adapter(timm.create_model("resnet10t")).head, AdversarialHead)
     with pytest.raises(TypeError, match="needs two tokens"):
         Adapter(ViTFeatures(tiny_vit()), WinWinHead())
     with pytest.raises(TypeError, match=r"\(\) missing"):
