@@ -18,9 +18,16 @@ from .training.selection import LastSelector
 WINTR_BACKBONE = "deit_small_distilled_patch16_224.fb_in1k"
 VT_ADA_BACKBONE = "vit_base_patch16_224.augreg_in21k"
 WINTR_AUGMENT = Augment(
-    area=(0.08, 1.0), flip=True, operations=RAND_AUGMENT, draws=2, strength=0.9, strength_std=0.05, erase=0.25
+    area=(0.08, 1.0),
+    flip=True,
+    bend=0.0,
+    operations=RAND_AUGMENT,
+    draws=2,
+    strength=0.9,
+    strength_std=0.05,
+    erase=0.25,
 )
-VT_ADA_AUGMENT = Augment(area=(0.2, 1.0), flip=True, operations=())
+VT_ADA_AUGMENT = Augment(area=(0.2, 1.0), flip=True, bend=0.0, operations=())
 
 
 def wintr(

@@ -18,6 +18,8 @@ from .transfer import to_device
 
 # Keeps the intermediate images in a CPU's cache.
 _CPU_CHUNK_PIXELS = 8 * 224 * 224
+# A bend is a smooth field through this many random displacements along each side.
+_BEND_POINTS = 4
 _KEEP_THE_CLASS = (
     "greyscale",
     "edges",
@@ -33,7 +35,7 @@ _KEEP_THE_CLASS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """A random crop, then operations drawn as in RandAugment, then random erasing.
+    """A random crop and bend, then operations drawn as in RandAugment, then random erasing.
 
     The defaults neither mirror nor invert, since that can change the class of a digit or a sign.
 
@@ -41,6 +43,7 @@ class Augment:
         area: The range of the crop's share of the image.
         aspect: The most that the crop's sides may differ by, as a factor.
         flip: Mirror half of the images.
+        bend: The most that parts of an image move against each other, as a deviation over its side.
         operations: Names from ``vitda.data.operations``.
         draws: How many operations an image draws; each is then applied with a chance of one half.
         strength: The operations' mean strength, from 0 to 1.
@@ -51,6 +54,7 @@ class Augment:
     area: tuple[float, float] = (0.6, 1.0)
     aspect: float = 4 / 3
     flip: bool = False
+    bend: float = 0.1
     operations: tuple[str, ...] = _KEEP_THE_CLASS
     draws: int = 3
     strength: float = 0.4
@@ -70,11 +74,13 @@ class Augment:
         chosen = (torch.rand(shape).argsort(dim=1) < self.draws) & (torch.rand(shape) < 0.5)
         strengths = (self.strength + self.strength_std * torch.randn(shape)).clamp(0, 1) * _signs(*shape)
         warps = self._warps(strengths * chosen)
+        bends = self._bends(len(pixels))
         chunk = len(pixels) if pixels.device.type != "cpu" else max(1, _CPU_CHUNK_PIXELS // math.prod(size))
         images = torch.empty(len(pixels), 3, *size, device=pixels.device)
         for start in range(0, len(pixels), chunk):
             rows = slice(start, start + chunk)
-            images[rows] = self._colour(_warp(pixels[rows], warps[rows], size), chosen[rows], strengths[rows])
+            warped = _warp(pixels[rows], warps[rows], None if bends is None else bends[rows], size)
+            images[rows] = self._colour(warped, chosen[rows], strengths[rows])
         return self._erase(images)
 
     def _warps(self, strengths: Tensor) -> Tensor:
@@ -92,6 +98,12 @@ class Augment:
                     step[:, row, column] = value
                 warps = warps @ step
         return warps[:, :2]
+
+    def _bends(self, count: int) -> Tensor | None:
+        """Draw coarse displacement fields ``[B, 2, n, n]``, in coordinates from -1 to 1."""
+        if not self.bend:
+            return None
+        return 2 * self.bend * torch.rand(count, 1, 1, 1) * torch.randn(count, 2, _BEND_POINTS, _BEND_POINTS)
 
     def _colour(self, images: Tensor, chosen: Tensor, strengths: Tensor) -> Tensor:
         counts = chosen.sum(dim=0).tolist()
@@ -124,8 +136,11 @@ def apply_transform(
     return torch.from_numpy(np.stack([np.asarray(image.resize((width, height))) for image in results]))
 
 
-def _warp(pixels: Tensor, warps: Tensor, size: tuple[int, int]) -> Tensor:
+def _warp(pixels: Tensor, warps: Tensor, bends: Tensor | None, size: tuple[int, int]) -> Tensor:
     grid = F.affine_grid(to_device(warps, pixels.device), [len(pixels), 3, *size], align_corners=False)
+    if bends is not None:
+        fields = F.interpolate(to_device(bends, pixels.device), size, mode="bicubic", align_corners=True)
+        grid += fields.permute(0, 2, 3, 1)
     # Repeats the edge pixels, for which MPS has no padding mode.
     for coordinates, side in zip(grid.unbind(3), (pixels.shape[2], pixels.shape[1]), strict=True):
         coordinates.clamp_(1 / side - 1, 1 - 1 / side)

@@ -59,6 +59,7 @@ COLOUR: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sharpness": lambda x, s: _blend(x, _smooth(x), s),
     "greyscale": lambda x, s: _grey(x).expand_as(x),
     "blur": _blur,
+    "noise": lambda x, s: (x + 0.3 * s * torch.randn_like(x)).clamp_(0, 1),
 }
 
 
@@ -76,4 +77,6 @@ GEOMETRY: dict[str, Callable[[Tensor], dict[tuple[int, int], Tensor]]] = {
     "translate_y": lambda s: {(1, 2): 0.9 * s},
 }
 
-RAND_AUGMENT = tuple(name for name in (*COLOUR, *GEOMETRY) if name not in ("edges", "greyscale", "blur"))
+RAND_AUGMENT = tuple(
+    name for name in (*COLOUR, *GEOMETRY) if name not in ("edges", "greyscale", "blur", "noise")
+)

@@ -7,14 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import float32_inputs
+from .base import Refiner, float32_inputs
 from .neighbours import NeighbourGraph, fixed_order
+from .source import InformedRefiner
 
 _MAX_GROUP = 16384  # Images refined together; the neighbour search is quadratic in this.
 _DIMENSIONS = 128  # Principal components kept.
 _WHITENING = 0.35  # Power of their variances that is divided out; 0.5 would whiten fully.
 _LOGIT_NOISE = 3.0  # Standard deviation given to the logits of the classes that an image isn't in.
 _MAX_MARGIN = 6.0  # The most, in those deviations, by which the top logit leads on average.
+_TELLING_CENTRES = 0.04  # The share of the variance that the centres must explain to count fully.
+_MAX_SHARPENING = 8  # The most by which large classes multiply the weight of the centres.
 _OFFSET_DOUBT = 600  # Half of a class's offset is removed when it is measured on this many images.
 
 
@@ -53,13 +56,21 @@ class ConsensusRefiner:
                 labels[rows] = self._refine(_embed(features[rows]), _standard_logits(probabilities[rows]))
             return labels
 
+    def informed_by(self, source: Tensor, labels: Tensor) -> Refiner:
+        """Return a refiner that has seen ``source`` features ``[M, D]`` and their ``labels`` ``[M]``.
+
+        It discounts what varies within the source's classes, and leaves the guesses alone if even the
+        source's images don't group by class. ``fit`` calls this before each refinement.
+        """
+        return InformedRefiner.of(self, source, labels)
+
     def _refine(self, points: Tensor, logits: Tensor) -> Tensor:
         """Map ``points`` ``[N, E]`` and ``logits`` ``[N, C]`` to pseudo-labels ``[N, C]``."""
         labels = logits.softmax(1)
         class_size = len(points) / torch.special.entr(labels.mean(0)).sum().exp().item()
         graph = NeighbourGraph(points, max(1, min(self.k, int(class_size / 2))))
         # Centres of many images are sharp enough to overrule the classifier; centres of few are not.
-        concentration = 10 * min(max(class_size / 30, 1) ** 0.8, 4)
+        concentration = 10 * min(max(class_size / 30, 1) ** 0.8, _MAX_SHARPENING)
         labels = graph.smooth(labels)
         # The floors keep either opinion from vetoing a class.
         evidence = (labels + 1e-2).log()
@@ -119,6 +130,9 @@ def _mixture_scores(points: Tensor, labels: Tensor, concentration: float) -> Ten
     squares = own.square() * points.square().sum(1, keepdim=True) - 2 * own * (points @ sums.T)
     distances = (squares + sums.square().sum(1)) / (counts.square() * spreads)
     variance = (distances * labels).sum(1).mean().clamp_min(1e-4)
+    # Where a class is many clusters, its centre explains little, and would drift to some other split.
+    explained = (sums.square().sum(1) / (labels.sum(0) + 1)).sum() / len(points)
+    weight = concentration * (explained / _TELLING_CENTRES).clamp(max=1).square()
     # Imagined members pull the proportions towards even. With few classes, one is rarely really absent.
     prior = sizes + 0.5 + 1000 / labels.shape[1] ** 2
-    return prior.log() - concentration * (distances / variance + spreads.log())
+    return prior.log() - weight * (distances / variance + spreads.log())

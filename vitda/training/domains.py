@@ -16,6 +16,7 @@ from ..data.preprocessing import Preprocessing, to_float
 from ..data.sampling import batch_positions
 from ..data.transfer import to_device
 from ..progress import progress_bar
+from .bridge import Bridge, edit, edit_stored
 from .device import Runtime
 from .distributed import World
 from .inference import Encoder
@@ -50,13 +51,14 @@ class Domain:
         positions = batch_positions(len(self._cache), batch_size, step, seed)
         return self._cache[positions], self._held[positions]
 
-    def tokens(self, encoder: Encoder, indices: Tensor | None = None) -> Tensor:
-        """Return the unaugmented tokens ``[N, T, D]`` of the images at ``indices`` ``[N]``, or of all."""
+    def tokens(self, encoder: Encoder, indices: Tensor | None = None, bridge: Bridge = ()) -> Tensor:
+        """Return the tokens ``[N, T, D]`` of the images at ``indices`` ``[N]``, or all, after ``bridge``."""
         indices = torch.arange(self.count) if indices is None else indices
         owned = self.world.owns(indices)
         parts = (indices[owned] // self.world.size).split(BLOCK)
         shown = progress_bar("Encoding", len(parts), "block", shown=self.world.rank == 0, iterable=parts)
-        return self.world.assemble(torch.cat(list(encoder(self._cache[part] for part in shown))), owned)
+        blocks = (edit_stored(self._cache[part], bridge) for part in shown)
+        return self.world.assemble(torch.cat(list(encoder(blocks))), owned)
 
     def keys(self, indices: Tensor) -> Tensor:
         """Return the ``pixel_keys`` ``[N]`` of the images at ``indices`` ``[N]``."""
@@ -112,14 +114,19 @@ class TrainingData:
         refuse_unreadable([error for domain in domains if domain for error in domain.errors.values()])
         return data
 
-    def augment(self, pixels: Tensor, runtime: Runtime) -> Tensor:
-        """Turn stored images ``[B, H', W', 3]`` into normalised ``[B, 3, H, W]`` on the device."""
+    def augment(self, pixels: Tensor, runtime: Runtime, bridge: Bridge, bridged: int) -> Tensor:
+        """Turn stored images ``[B, H', W', 3]`` into normalised ``[B, 3, H, W]`` on the device.
+
+        The first ``bridged`` of them get the edits of ``bridge``.
+        """
         if isinstance(self.transform, Augment):
             images = self.transform(to_device(pixels, runtime.device), self.preprocessing.size)
         else:
             images = to_float(
                 to_device(apply_transform(self.transform, pixels, self.preprocessing), runtime.device)
             )
+        if bridge and bridged:
+            images[:bridged] = edit(images[:bridged], bridge)
         return self.preprocessing.normalise(images)
 
 

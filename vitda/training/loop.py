@@ -94,9 +94,9 @@ class Run:
 
     def _begin(self) -> None:
         setup, schedule = self.setup, self.setup.schedule
-        gap = self.reviewer.begin() if schedule.probe else None
-        self.plan = make_plan(schedule, setup.backbone, setup.head, setup.data.target.count, gap)
-        self.findings.history.plan = asdict(self.plan) | {"gap": gap}
+        gap, bridge = self.reviewer.begin() if schedule.probe else (None, ())
+        self.plan = make_plan(schedule, setup.backbone, setup.head, setup.data.target.count, gap, bridge)
+        self.findings.history.plan = asdict(self.plan) | {"gap": gap, "bridge": list(bridge)}
         logger.info("Plan: %s", self.findings.history.plan)
         if not schedule.probe and not self.plan.source_steps and setup.head.needs_pseudo_labels:
             logger.warning("With no probe and no source steps, the first pseudo-labels are random.")

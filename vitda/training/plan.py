@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from ..backbones import Backbone
 from ..heads import Head
+from .bridge import Bridge
 from .schedule import Schedule
 
 Value = TypeVar("Value")
@@ -28,6 +29,7 @@ class Plan:
     keep_patches: float
     frozen_blocks: int
     refine_every: int
+    bridge: Bridge = ()
 
     def phase(self, step: int) -> range:
         """Return the steps of the phase that ``step`` belongs to."""
@@ -40,7 +42,7 @@ class Plan:
 
 
 def make_plan(
-    schedule: Schedule, backbone: Backbone, head: Head, target_size: int, gap: float | None
+    schedule: Schedule, backbone: Backbone, head: Head, target_size: int, gap: float | None, bridge: Bridge = ()
 ) -> Plan:
     """Fill in ``schedule``, given the probe's ``domain_gap``. Without one, the domains count as far apart.
 
@@ -63,7 +65,8 @@ def make_plan(
     else:
         steps = schedule.steps
         source_steps = _given(schedule.source_steps, steps * on_source // (on_source + adapting))
-    reviews = max(round(between(2, 4)), (steps - source_steps) // _MAX_REVIEW_INTERVAL)
+    last_phase = steps - source_steps or steps
+    reviews = max(round(between(2, 4)), last_phase // _MAX_REVIEW_INTERVAL)
     keep_patches = _given(schedule.keep_patches, between(0.5, 0.75))
     return Plan(
         steps=int(steps),
@@ -72,7 +75,8 @@ def make_plan(
         keep_patches=float(keep_patches if backbone.can_drop_patches else 1),
         # The embedding stays frozen with the first block: DINOv2's is too fine for the blocks' rate.
         frozen_blocks=int(_given(schedule.frozen_blocks, round(between(backbone.depth // 3, 1)))),
-        refine_every=int(_given(schedule.refine_every, max(1, math.ceil((steps - source_steps) / reviews)))),
+        refine_every=int(_given(schedule.refine_every, max(1, math.ceil(last_phase / reviews)))),
+        bridge=bridge,
     )
 
 

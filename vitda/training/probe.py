@@ -1,6 +1,7 @@
 """Linear classifiers fitted on frozen features."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Penalties are per class: with more classes, each holds a smaller share of the loss.
@@ -9,6 +10,8 @@ _SOURCE_PENALTY = 0.01
 _SOURCE_GAIN = 1.75
 # The joint probe is used on the images that it is fitted on, so it can follow their labels closely.
 _JOINT_PENALTY = 0.0005
+# A linear fit to soft labels misses the class of many doubtful images, so they are raised to this power.
+_SHARPENING = 3
 _ITERATIONS = 60
 
 
@@ -46,7 +49,7 @@ def fit_joint_probe(
     target_weights = source_weights.new_full((len(pseudo_labels),), 1 / len(pseudo_labels))
     return _fit(
         torch.cat([source_features, target_features]),
-        torch.cat([source_targets, pseudo_labels]),
+        torch.cat([source_targets, F.normalize(pseudo_labels.float() ** _SHARPENING, p=1)]),
         torch.cat([source_weights, target_weights]),
         _JOINT_PENALTY,
     )

@@ -9,18 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.sampling import stratified_sample
-from .baseline import Baseline
+from ..refiners import Refiner
+from .baseline import Baseline, sample_of
+from .bridge import Bridge, find_bridge
 from .history import History
 from .inference import Encoder
 from .probe import fit_joint_probe, fit_probe
 from .randomness import reseed
 from .selection import Candidate
 from .setup import Setup, Weights
-from .signals import domain_gap
+from .signals import deviation, domain_gap, domain_offset
 
 # Source images in the first fit and in each later review: (at least this many a class, or in all).
 _FIRST_SAMPLE = (100, 3000)
 _LATER_SAMPLE = (16, 500)
+# Source images on which each edit is tried.
+_TRIAL_IMAGES = 32
 # A class looks absent below this share of an even split.
 _ABSENT_SHARE = 0.1
 
@@ -46,23 +50,31 @@ class Reviewer:
         self.num_classes = len(setup.data.classes)
 
     @torch.no_grad()
-    def begin(self) -> float:
-        """Start the classifiers from a probe, review the result, and return the gap between the domains."""
-        head = self.setup.head.eval()
+    def begin(self) -> tuple[float, Bridge]:
+        """Start the classifiers from a probe and review them. Return the domains' gap and their bridge."""
+        setup, head = self.setup, self.setup.head.eval()
         encoder, source, labels, target = self._survey(_FIRST_SAMPLE)
         if not (source.isfinite().all() and target.isfinite().all()):
             raise FloatingPointError("The backbone's features aren't finite. Check its weights, or use fp32.")
-        self._probe(head.source_classifier(), source[:, 0], labels)
-        if not self._has_one_classifier() and not head.needs_pseudo_labels:
-            self._probe(head.classifier(), source[:, -1], labels)
-        gap = domain_gap(
-            source[:, 0], labels, target[:, 0], head.source_classifier()(target[:, 0]).softmax(dim=1)
-        )
-        self._keep_guesses(target)
+        self._start_classifiers(source, labels)
         monitored = self._monitored(encoder, target)
         self._keep_baseline(0, _FIRST_SAMPLE, source, target, monitored)
+        probabilities = head.source_classifier()(target[:, 0]).softmax(dim=1)
+        offset = domain_offset(source[:, 0], labels, target[:, 0], probabilities)
+        offset = setup.runtime.world.agree(offset)
+        gap = domain_gap(offset, target[:, 0], probabilities.argmax(dim=1))
+        bridge: Bridge = ()
+        if setup.schedule.bridge and head.uses_target:
+            bridge = self._find_bridge(encoder, offset, deviation(source[:, 0]))
+        if bridge:
+            indices = self._source_sample(_LATER_SAMPLE)
+            self._start_classifiers(
+                torch.cat([source, setup.data.source.tokens(encoder, indices, bridge)]),
+                torch.cat([labels, setup.data.source.labels[indices].to(labels)]),
+            )
+        self._keep_guesses(target)
         self._judge(0, source, labels, target, monitored)
-        return self.setup.runtime.world.collect(gap)[0]
+        return setup.runtime.world.collect(gap)[0], bridge
 
     @torch.no_grad()
     def review(self, step: int, *, source_only: bool) -> bool:
@@ -88,7 +100,20 @@ class Reviewer:
     def guess(self) -> None:
         """Make pseudo-labels without offering the model, for a run that begins with untrained classifiers."""
         self.setup.head.eval()
-        self._refine(self.setup.data.target.tokens(self._encoder()))
+        self._refine(self.setup.refiner, self.setup.data.target.tokens(self._encoder()))
+
+    def _start_classifiers(self, source: Tensor, labels: Tensor) -> None:
+        head = self.setup.head
+        self._probe(head.source_classifier(), source[:, 0], labels)
+        if not self._has_one_classifier() and not head.needs_pseudo_labels:
+            self._probe(head.classifier(), source[:, -1], labels)
+
+    def _find_bridge(self, encoder: Encoder, offset: Tensor, unit: Tensor) -> Bridge:
+        source, world = self.setup.data.source, self.setup.runtime.world
+        indices = sample_of(source.count, _TRIAL_IMAGES)
+        return find_bridge(
+            offset, lambda edits: world.agree(source.tokens(encoder, indices, edits)[:, 0].mean(dim=0) / unit)
+        )
 
     def _encoder(self) -> Encoder:
         return Encoder(self.setup.backbone, self.setup.data.preprocessing, self.setup.runtime)
@@ -131,11 +156,11 @@ class Reviewer:
         if self.setup.schedule.keep_guesses:
             self.findings.guesses = self.setup.head.refinement_inputs(target)[1]
 
-    def _refine(self, target: Tensor) -> Tensor:
+    def _refine(self, refiner: Refiner, target: Tensor) -> Tensor:
         features, probabilities = self.setup.head.refinement_inputs(target)
         if self.findings.guesses is not None:
             probabilities = self.findings.guesses.clone()
-        refined = self.setup.refiner(features, probabilities)
+        refined = refiner(features, probabilities)
         if refined.shape != probabilities.shape or not refined.isfinite().all():
             raise ValueError(
                 f"The refiner must return finite pseudo-labels of shape {list(probabilities.shape)}."
@@ -150,7 +175,10 @@ class Reviewer:
     ) -> None:
         setup, findings, classifier = self.setup, self.findings, self.setup.head.classifier()
         if setup.head.needs_pseudo_labels:
-            refined = self._refine(target)
+            refiner: Any = setup.refiner
+            if hasattr(refiner, "informed_by"):
+                refiner = refiner.informed_by(setup.head.refinement_inputs(source)[0], labels)
+            refined = self._refine(refiner, target)
             if setup.schedule.probe:
                 prefix, last = _split(classifier)
                 targets = F.one_hot(labels, self.num_classes).float()

@@ -40,6 +40,8 @@ class Schedule:
         refine_every: Steps between reviews, which refine the labels and offer the weights to the selector.
         keep_guesses: Give the refiner new features but the guesses of the last classifier that hadn't
             trained on pseudo-labels. The current one's would mostly repeat those labels, errors included.
+        bridge: With the probe, look for plain edits (blur, outlines, grey...) that make source images look
+            like the target's. If there are any, the probe and each step also see edited source images.
         optimizer: An optimiser class, or a ``functools.partial`` of one.
         weight_decay: Passed to the optimiser.
         head_lr_scale: The head's learning rate over the backbone's.
@@ -66,6 +68,7 @@ class Schedule:
     loss_ramps: Mapping[str, Curve] = field(default_factory=dict)
     grad_checkpointing: bool = False
     compile: bool | None = None
+    bridge: bool = True
 
     def __post_init__(self) -> None:
         lowest = {"steps": 0, "batch_size": 1, "source_steps": 0, "frozen_blocks": 0, "refine_every": 1}

@@ -30,10 +30,8 @@ def neighbour_agreement(features: Tensor, labels: Tensor) -> float:
     return max(0.0, (agreement - chance) / (1 - chance))
 
 
-def domain_gap(source: Tensor, labels: Tensor, target: Tensor, probabilities: Tensor) -> float:
-    """Return how much the frozen features need to change, from 0 to 1.
-
-    It is high only if the domains lie far apart and the probe also cuts across the target's clusters.
+def domain_offset(source: Tensor, labels: Tensor, target: Tensor, probabilities: Tensor) -> Tensor:
+    """Return the way ``[D]`` from the source's mean feature to the target's, over the source's deviation.
 
     Args:
         source: Source features ``[M, D]``.
@@ -44,5 +42,18 @@ def domain_gap(source: Tensor, labels: Tensor, target: Tensor, probabilities: Te
     members = F.one_hot(labels, probabilities.shape[1]).to(source)
     # The source's mean in the target's class proportions, so that other proportions don't count as distance.
     expected = probabilities.mean(dim=0) @ (members / members.sum(dim=0)).T @ source
-    distance = (target.mean(dim=0) - expected).square().sum() / source.var(dim=0).sum().clamp(min=1e-12)
-    return min(1.0, distance.item()) * (1 - neighbour_agreement(target, probabilities.argmax(dim=1)))
+    return (target.mean(dim=0) - expected) / deviation(source)
+
+
+def deviation(features: Tensor) -> Tensor:
+    """Return the root-mean-square distance of ``features`` ``[N, D]`` from their mean."""
+    return features.var(dim=0).sum().clamp(min=1e-12).sqrt()
+
+
+def domain_gap(offset: Tensor, target: Tensor, labels: Tensor) -> float:
+    """Return how much the frozen features need to change, from 0 to 1.
+
+    It is high only if the domains lie far apart, by their :func:`domain_offset` ``[D]``, and the probe's
+    ``labels`` ``[N]`` also cut across the clusters of the ``target`` ``[N, D]``.
+    """
+    return min(1.0, offset.square().sum().item()) * (1 - neighbour_agreement(target, labels))

@@ -101,4 +101,5 @@ class Stepper:
             target_pixels, target_indices = data.target.draw(size, step, derive_seed(seed, "target", rank))
             pixels = torch.cat([pixels, target_pixels])
         numbers = to_device(torch.cat([data.source.labels[source_indices], target_indices]), runtime.device)
-        return data.augment(pixels, runtime), numbers[:size], numbers[size:]
+        images = data.augment(pixels, runtime, self.plan.bridge, size // 2)
+        return images, numbers[:size], numbers[size:]
