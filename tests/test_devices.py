@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -33,9 +34,8 @@ class OneDevice(TorchDispatchMode):
 
 def second_step(head, device):
     """Return a function that takes a step on both domains, after the one that sets the optimiser up."""
-    adapter = tiny_adapter(
-        head, schedule={"source_steps": 0, "batch_size": 32}, transform=recipes.WINTR_AUGMENT
-    )
+    transform = dataclasses.replace(recipes.WINTR_AUGMENT, bend=0.1)
+    adapter = tiny_adapter(head, schedule={"source_steps": 0, "batch_size": 32}, transform=transform)
     runtime, images = Runtime.choose(device, None), ImageSet(coloured(4))
     backbone = adapter.backbone.with_tokens(head.num_tokens).to(device)
     head.build(backbone.num_features, 3)
@@ -43,7 +43,7 @@ def second_step(head, device):
     parts = {name: getattr(adapter, name) for name in ("refiner", "selector", "schedule", "seed")}
     setup = Setup(backbone=backbone, head=head.to(device), data=data, runtime=runtime, **parts)
     backbone.keep_patches = 0.5
-    stepper = Stepper(setup, Plan(6, 0, 1e-3, 0.5, 0, 6), range(6))
+    stepper = Stepper(setup, Plan(6, 0, 1e-3, 0.5, 0, 6, ("edges", "noise")), range(6))
     refined = torch.rand(12, 3, device=device), torch.ones(3, device=device)
     stepper(0, *refined)
     return lambda: stepper(1, *refined)

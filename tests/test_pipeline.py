@@ -17,7 +17,7 @@ from vitda.data.preprocessing import Preprocessing, to_float
 from vitda.data.sampling import batch_positions, stratified_sample
 
 PREPROCESSING = Preprocessing((32, 32), (0.4, 0.5, 0.6), (0.2, 0.3, 0.4), 0.9, "bicubic")
-STILL = {"area": (1.0, 1.0), "aspect": 1.0, "operations": ()}
+STILL = {"area": (1.0, 1.0), "bend": 0.0, "aspect": 1.0, "operations": ()}
 
 
 def noise(*shape):
@@ -107,7 +107,7 @@ def test_crops_and_erasing_cover_the_stated_areas():
     torch.manual_seed(0)
     across, down = torch.meshgrid(torch.arange(256), torch.arange(256), indexing="xy")
     pixels = torch.stack([across, down, down], dim=2).byte().expand(60, -1, -1, -1)
-    crops = Augment(area=(0.2, 0.5), operations=())(pixels, (128, 128))
+    crops = Augment(area=(0.2, 0.5), bend=0.0, operations=())(pixels, (128, 128))
     areas = (crops.amax(dim=(2, 3)) - crops.amin(dim=(2, 3)))[:, :2].prod(dim=1)
     assert 0.19 < areas.min() < 0.25 and 0.45 < areas.max() < 0.51
     erased = (Augment(**STILL, erase=0.5)(pixels * 0, (128, 128)) > 0).float().mean(dim=(1, 2, 3))
@@ -119,3 +119,11 @@ def test_all_operations_stay_in_range_even_on_blank_images():
     pixels[:10], pixels[10:20] = 0, 255
     images = Augment(operations=tuple(COLOUR), draws=9, strength=1.0)(pixels, (30, 30))
     assert images.min() >= 0 and images.max() <= 1 + 1e-6
+
+
+def test_bending_moves_each_image_smoothly_and_differently():
+    torch.manual_seed(0)
+    pixels = torch.arange(256).byte()[None, None, :, None].expand(40, 256, 256, 3)
+    moves = (Augment(**STILL | {"bend": 0.05})(pixels, (256, 256)) - to_float(pixels))[:, 0]
+    sizes = moves.square().mean(dim=(1, 2)).sqrt()
+    assert sizes.min() < 0.01 and 0.03 < sizes.max() < 0.08 and moves.diff(dim=1).abs().max() < 0.01

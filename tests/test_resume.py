@@ -3,6 +3,8 @@ import pytest
 from helpers import assert_identical, coloured, tiny_adapter, weights_of
 
 from vitda import AdversarialHead, CentroidLoss, ContrastiveLoss, LastSelector, WinWinHead
+from vitda.training import domains
+from vitda.training.inference import Encoder
 from vitda.training.step import Stepper
 
 
@@ -39,6 +41,36 @@ def test_a_resumed_run_ends_identical(head, options, stop, source, target, tmp_p
     assert_identical(weights_of(resumed), weights_of(undisturbed))
     assert resumed.history == undisturbed.history
     assert len(taken) <= 24 * 1.1
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3, 0.45, 0.7, 0.95])
+@pytest.mark.parametrize("options", [{}, {"restart": True}])
+def test_a_stop_during_a_review_repeats_no_step_and_no_image(share, options, tmp_path, monkeypatch):
+    def fit(run_dir=None):
+        schedule = options | {"bridge": False}
+        return tiny_adapter(schedule=schedule).fit(coloured(8), coloured(8, 30, seed=1), run_dir=run_dir)
+
+    def encode(self, blocks):
+        if len(pieces) in stops:
+            stops.clear()
+            raise KeyboardInterrupt
+        pieces.append(blocks)
+        return original(self, blocks)
+
+    pieces, stops, original = [], set(), Encoder.__call__
+    monkeypatch.setattr(domains, "BLOCK", 4)
+    monkeypatch.setattr(Encoder, "__call__", encode)
+    undisturbed, total = fit(), len(pieces)
+    pieces.clear()
+    stops.add(int(share * total))
+    taken = interrupt_at(None, monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path)
+    resumed = fit(tmp_path)
+    assert_identical(weights_of(resumed), weights_of(undisturbed))
+    assert resumed.history == undisturbed.history
+    assert taken == list(range(6)) and len(pieces) == total
+    assert [path.name for path in tmp_path.iterdir()] == ["vitda-checkpoint.pt"]
 
 
 def test_the_interrupted_adapter_itself_resumes(source, target, tmp_path, monkeypatch):

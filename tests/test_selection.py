@@ -7,7 +7,7 @@ from helpers import assert_identical, tiny_adapter, tiny_vit
 
 from vitda import Candidate, DualTokenViT, Schedule, SourceOnlyHead, StructureSelector, WinWinHead
 from vitda.training.plan import make_plan
-from vitda.training.signals import domain_gap
+from vitda.training.signals import domain_gap, domain_offset
 
 LABELS = torch.arange(200) % 4
 
@@ -57,7 +57,8 @@ def test_absent_classes_are_named(source, target):
 
 def test_the_gap_is_wide_only_if_the_probe_fails_on_a_distant_target():
     def gap(target, guesses):
-        return domain_gap(clusters(LABELS), LABELS, target, F.one_hot(guesses, 4).float())
+        offset = domain_offset(clusters(LABELS), LABELS, target, F.one_hot(guesses, 4).float())
+        return domain_gap(offset, target, guesses)
 
     target, random = clusters(LABELS, seed=1), torch.arange(200) // 50
     assert gap(target, random) < 0.1 and gap(target + 1, LABELS) < 0.1
@@ -80,4 +81,6 @@ def test_the_plan_grows_with_the_gap_and_the_data_and_keeps_what_is_given(head):
         "frozen_blocks": 0,
         "refine_every": 3,
     }
-    assert vars(plan(3000, 0.3, **given)) == given
+    assert vars(plan(3000, 0.3, **given)) == given | {"bridge": ()}
+    on_source = plan(3000, 1, steps=100, source_steps=100)
+    assert sum(map(on_source.reviews_after, range(100))) == 4

@@ -10,7 +10,7 @@ from .base import Refiner, float32_inputs
 from .neighbours import fixed_order, nearest_neighbours
 
 # Added to the variances within classes, in units of their mean, before they are divided out.
-_RIDGE = 0.5
+_RIDGE = 3.0
 # The refiner's changes count fully up to the first shortfall, and not at all from the second.
 _HARMLESS, _HARMFUL = 0.15, 0.3
 

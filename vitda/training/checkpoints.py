@@ -1,15 +1,18 @@
 """Keep a run's state on disk, and hand it back only to the same run."""
 
+import hashlib
 import logging
 import os
 import pickle
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
+from torch import Tensor
 
 from ..files import replacing
 from .identity import FIRST_DEFAULTS, Identity, checksum
@@ -19,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 1
 CHECKPOINT_FILE = "vitda-checkpoint.pt"
+_MEMO_FILE = "vitda-encoded-{}.safetensors"
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -43,7 +47,7 @@ class Checkpoints:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.world = setup.runtime.world
         self.identity = Identity.of(setup, default_parts)
-        self._head = setup.head
+        self._head, self._runtime = setup.head, setup.runtime
 
     def save(self, state: dict[str, Any]) -> None:
         """Replace the checkpoint in one move."""
@@ -59,6 +63,20 @@ class Checkpoints:
                 except RuntimeError as error:
                     # After a full disk or Ctrl-C, torch fails again as it closes the archive.
                     raise error.__context__ or error from None
+            for path in self.path.parent.glob(_MEMO_FILE.format("?" * 32)):
+                path.unlink()
+
+    def memo(self, step: int, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """Return ``compute()`` for the weights at ``step``, and keep it on disk until the next checkpoint."""
+        key = repr((self.identity.settings, self._runtime.dtype, step, name))
+        path = self.path.with_name(_MEMO_FILE.format(hashlib.sha256(key.encode()).hexdigest()[:32]))
+        if all(self.world.collect(path.exists())):
+            return safetensors.torch.load(path.read_bytes())["tokens"].to(self._runtime.device)
+        tokens = compute()
+        if self.world.rank == 0:
+            with replacing(path) as file:
+                file.write(safetensors.torch.save({"tokens": tokens.cpu()}))
+        return tokens
 
     def load(self) -> dict[str, Any] | None:
         """Return the saved state, on the host, or ``None`` if the run is new."""

@@ -73,7 +73,8 @@ def _choose_device(requested: str | torch.device | None) -> torch.device:
         device = torch.device(requested or next(name for name in available if available[name]))
     except RuntimeError as error:
         raise ValueError(f"device must be 'cuda', 'cuda:N', 'mps' or 'cpu', not {requested!r}.") from error
-    if not available.get(device.type, True):
+    accelerator = torch.accelerator.current_accelerator()
+    if not available.get(device.type, device.type in ("meta", accelerator and accelerator.type)):
         raise ValueError(f"This machine has no {device.type} device that torch can use.")
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))

@@ -1,8 +1,10 @@
 """The decoded data of a run, shared out among its processes."""
 
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +24,11 @@ from .distributed import World
 from .inference import Encoder
 
 Transform = Augment | Callable[[Any], Any]
+# Returns what a function gives, or what it gave under the same name before the run was stopped.
+Memo = Callable[[str, Callable[[], Tensor]], Tensor]
+
+# A pass over a domain can be a quarter of a run, so it is kept in up to this many pieces.
+_PIECES = 16
 
 
 class Domain:
@@ -51,14 +58,26 @@ class Domain:
         positions = batch_positions(len(self._cache), batch_size, step, seed)
         return self._cache[positions], self._held[positions]
 
-    def tokens(self, encoder: Encoder, indices: Tensor | None = None, bridge: Bridge = ()) -> Tensor:
+    def tokens(
+        self, encoder: Encoder, indices: Tensor | None = None, bridge: Bridge = (), memo: Memo | None = None
+    ) -> Tensor:
         """Return the tokens ``[N, T, D]`` of the images at ``indices`` ``[N]``, or all, after ``bridge``."""
+
+        def encode(piece: Tensor) -> Tensor:
+            owned = self.world.owns(piece)
+            parts = (piece[owned] // self.world.size).split(BLOCK)
+            blocks = (edit_stored(self._cache[part], bridge) for part in parts)
+            return self.world.assemble(torch.cat(list(encoder(blocks))), owned)
+
         indices = torch.arange(self.count) if indices is None else indices
-        owned = self.world.owns(indices)
-        parts = (indices[owned] // self.world.size).split(BLOCK)
-        shown = progress_bar("Encoding", len(parts), "block", shown=self.world.rank == 0, iterable=parts)
-        blocks = (edit_stored(self._cache[part], bridge) for part in shown)
-        return self.world.assemble(torch.cat(list(encoder(blocks))), owned)
+        block = BLOCK * self.world.size
+        tokens = []
+        with progress_bar("Encoding", len(indices), "image", shown=self.world.rank == 0) as bar:
+            for piece in indices.split(block * math.ceil(len(indices) / block / _PIECES)):
+                name = repr((self.checksum, bridge, piece.tolist()))
+                tokens.append(memo(name, partial(encode, piece)) if memo else encode(piece))
+                bar.update(len(piece))
+        return torch.cat(tokens)
 
     def keys(self, indices: Tensor) -> Tensor:
         """Return the ``pixel_keys`` ``[N]`` of the images at ``indices`` ``[N]``."""

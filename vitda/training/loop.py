@@ -33,9 +33,10 @@ class Run:
     def __init__(self, setup: Setup, checkpoints: Checkpoints | None) -> None:
         self.setup, self.checkpoints = setup, checkpoints
         self.findings = Findings()
-        self.reviewer = Reviewer(setup, self.findings)
+        self.reviewer = Reviewer(setup, self.findings, checkpoints)
         self.step = 0
         self.diverged = False
+        self._review_due = False
         self._restart_weights: Weights | None = None
         self._stepper_state: dict[str, Any] | None = None
         self._unread: list[dict[str, Tensor]] = []
@@ -48,6 +49,7 @@ class Run:
         try:
             if saved:
                 self._resume(saved)
+                self._review_if_due()
             else:
                 self._begin()
             self._train_phases()
@@ -73,24 +75,30 @@ class Run:
         stepper = Stepper(self.setup, plan, plan.phase(self.step))
         if self.step > stepper.phase.start and self._stepper_state:
             stepper.load_state_dict(self._stepper_state)
+        self._stepper_state = None  # An earlier phase's would hold its optimiser's memory.
         while self.step in stepper.phase and not self.diverged:
             self._unread.append(stepper(self.step, findings.pseudo_labels, findings.class_ratios))
-            reviews = plan.reviews_after(self.step)
+            self._review_due = plan.reviews_after(self.step)
             self.step += 1
-            saves = reviews or self.step % max(1, plan.steps // _CHECKPOINTS) == 0
+            saves = self._review_due or self.step % max(1, plan.steps // _CHECKPOINTS) == 0
             if saves or self.step % _READ_LOSSES_EVERY == 0 or self.step == 1:
                 # A scaled fp16 step that overflows is skipped, so it does no harm.
-                reviews |= not self._read_losses(bar) and not stepper.scaler.is_enabled()
+                self._review_due |= not self._read_losses(bar) and not stepper.scaler.is_enabled()
             bar.update()
-            if reviews:
-                self.diverged = not self.reviewer.review(
-                    self.step, source_only=self.step <= plan.source_steps
-                )
-            if self.step == plan.source_steps and self._restart_weights:
+            if self.checkpoints and (saves or self._review_due):
+                self._stepper_state = stepper.state_dict()
+                self._save()
+            self._review_if_due()
+
+    def _review_if_due(self) -> None:
+        if self._review_due:
+            source_only = self.step <= self.plan.source_steps
+            self.diverged = not self.reviewer.review(self.step, source_only=source_only)
+            if self.step == self.plan.source_steps and self._restart_weights:
                 self.setup.load_weights(self._restart_weights)
                 self._restart_weights = None
-            if saves or self.diverged:
-                self._save(stepper)
+            self._review_due = False
+            self._save()
 
     def _begin(self) -> None:
         setup, schedule = self.setup, self.setup.schedule
@@ -103,7 +111,7 @@ class Run:
             self.reviewer.guess()
         if schedule.restart and self.plan.source_steps:
             self._restart_weights = setup.weights()
-        self._save(None)
+        self._save()
 
     def _finish(self) -> History:
         history, best = self.findings.history, self.findings.best
@@ -136,17 +144,18 @@ class Run:
         parts = {"refiner": self.setup.refiner, "selector": self.setup.selector}
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
-    def _save(self, stepper: Stepper | None) -> None:
+    def _save(self) -> None:
         if self.checkpoints:
             findings = self.findings
             self.checkpoints.save(
                 {
                     "step": self.step,
                     "diverged": self.diverged,
+                    "review_due": self._review_due,
                     "plan": asdict(self.plan),
                     "weights": self.setup.weights(),
                     "restart_weights": self._restart_weights,
-                    "stepper": stepper.state_dict() if stepper else None,
+                    "stepper": self._stepper_state,
                     "history": asdict(findings.history),
                     **{name: getattr(findings, name) for name in _TENSORS},
                     "start": findings.start._asdict() if findings.start else None,
@@ -161,6 +170,7 @@ class Run:
             return value.to(self.setup.runtime.device) if isinstance(value, Tensor) else value
 
         self.step, self.diverged, self.plan = saved["step"], saved["diverged"], restore(Plan, saved["plan"])
+        self._review_due = saved.get("review_due", False)
         self.setup.load_weights(saved["weights"])
         self._restart_weights, self._stepper_state = saved["restart_weights"], saved["stepper"]
         findings = self.findings

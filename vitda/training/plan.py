@@ -42,7 +42,12 @@ class Plan:
 
 
 def make_plan(
-    schedule: Schedule, backbone: Backbone, head: Head, target_size: int, gap: float | None, bridge: Bridge = ()
+    schedule: Schedule,
+    backbone: Backbone,
+    head: Head,
+    target_size: int,
+    gap: float | None,
+    bridge: Bridge = (),
 ) -> Plan:
     """Fill in ``schedule``, given the probe's ``domain_gap``. Without one, the domains count as far apart.
 

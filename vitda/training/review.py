@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from ..data.sampling import stratified_sample
 from ..refiners import Refiner
 from .baseline import Baseline, sample_of
 from .bridge import Bridge, find_bridge
+from .checkpoints import Checkpoints
+from .domains import Memo
 from .history import History
 from .inference import Encoder
 from .probe import fit_joint_probe, fit_probe
@@ -45,19 +48,19 @@ class Findings:
 class Reviewer:
     """Reviews the model of ``setup`` and notes the outcome in ``findings``."""
 
-    def __init__(self, setup: Setup, findings: Findings) -> None:
-        self.setup, self.findings = setup, findings
+    def __init__(self, setup: Setup, findings: Findings, checkpoints: Checkpoints | None) -> None:
+        self.setup, self.findings, self.checkpoints = setup, findings, checkpoints
         self.num_classes = len(setup.data.classes)
 
     @torch.no_grad()
     def begin(self) -> tuple[float, Bridge]:
         """Start the classifiers from a probe and review them. Return the domains' gap and their bridge."""
         setup, head = self.setup, self.setup.head.eval()
-        encoder, source, labels, target = self._survey(_FIRST_SAMPLE)
+        encoder, source, labels, target = self._survey(0, _FIRST_SAMPLE)
         if not (source.isfinite().all() and target.isfinite().all()):
             raise FloatingPointError("The backbone's features aren't finite. Check its weights, or use fp32.")
         self._start_classifiers(source, labels)
-        monitored = self._monitored(encoder, target)
+        monitored = self._monitored(0, encoder, target)
         self._keep_baseline(0, _FIRST_SAMPLE, source, target, monitored)
         probabilities = head.source_classifier()(target[:, 0]).softmax(dim=1)
         offset = domain_offset(source[:, 0], labels, target[:, 0], probabilities)
@@ -82,14 +85,14 @@ class Reviewer:
         reseed(self.setup.runtime.device, self.setup.seed, step, "review")
         was_training = self.setup.head.training
         head = self.setup.head.eval()
-        encoder, source, labels, target = self._survey(_LATER_SAMPLE)
+        encoder, source, labels, target = self._survey(step, _LATER_SAMPLE)
         finite = all(bool(values.isfinite().all()) for values in (source, target, *head.parameters()))
         if finite and source_only:
             if self.setup.schedule.probe and head.needs_pseudo_labels and self._has_one_classifier():
                 self._probe(head.classifier(), source[:, 0], labels)  # It was last fitted to pseudo-labels.
             self._keep_guesses(target)
         if finite:
-            monitored = self._monitored(encoder, target)
+            monitored = self._monitored(step, encoder, target)
             if self.findings.start is None and (source_only or not head.uses_target):
                 self._keep_baseline(step, _LATER_SAMPLE, source, target, monitored)
             self._judge(step, source, labels, target, monitored)
@@ -118,23 +121,27 @@ class Reviewer:
     def _encoder(self) -> Encoder:
         return Encoder(self.setup.backbone, self.setup.data.preprocessing, self.setup.runtime)
 
-    def _survey(self, sample: tuple[int, int]) -> tuple[Encoder, Tensor, Tensor, Tensor]:
+    def _survey(self, step: int, sample: tuple[int, int]) -> tuple[Encoder, Tensor, Tensor, Tensor]:
         """Return an encoder, a source sample's tokens and labels, and the target's tokens."""
         data, encoder = self.setup.data, self._encoder()
         indices = self._source_sample(sample)
         labels = data.source.labels[indices].to(self.setup.runtime.device)
-        return encoder, data.source.tokens(encoder, indices), labels, data.target.tokens(encoder)
+        source = data.source.tokens(encoder, indices, memo=self._memo(step))
+        return encoder, source, labels, data.target.tokens(encoder, memo=self._memo(step))
+
+    def _memo(self, step: int) -> Memo | None:
+        return partial(self.checkpoints.memo, step) if self.checkpoints else None
 
     def _source_sample(self, sample: tuple[int, int]) -> Tensor:
         return stratified_sample(self.setup.data.source.labels, max(sample[0], sample[1] // self.num_classes))
 
-    def _monitored(self, encoder: Encoder, target: Tensor) -> Tensor | None:
+    def _monitored(self, step: int, encoder: Encoder, target: Tensor) -> Tensor | None:
         """Return the monitor's tokens, which are often the ``target``'s own."""
         monitor, domain = self.setup.data.monitor, self.setup.data.target
         if monitor is None:
             return None
         is_target = (monitor.count, monitor.checksum) == (domain.count, domain.checksum)
-        return target if is_target else monitor.tokens(encoder)
+        return target if is_target else monitor.tokens(encoder, memo=self._memo(step))
 
     def _keep_baseline(
         self, step: int, sample: tuple[int, int], source: Tensor, target: Tensor, monitored: Tensor | None
