@@ -36,6 +36,13 @@ def _blur(images: Tensor, strength: Tensor) -> Tensor:
     return torch.lerp(images, coarse, (2 * strength.abs()).clamp(max=1))
 
 
+def _smear(images: Tensor, strength: Tensor) -> Tensor:
+    """Look like a thumbnail of about 12 pixels, enlarged, whatever the images' size."""
+    size = images.shape[2:]
+    coarse = F.avg_pool2d(images, math.ceil(min(size) / 12), ceil_mode=True)
+    return torch.lerp(images, F.interpolate(coarse, size, mode="bicubic").clamp_(0, 1), strength.abs())
+
+
 def _edges(images: Tensor, strength: Tensor) -> Tensor:
     """Draw the outlines, dark on white."""
     x = F.pad(_smooth(_grey(images)), (1, 1, 1, 1), mode="replicate")
@@ -59,6 +66,7 @@ COLOUR: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sharpness": lambda x, s: _blend(x, _smooth(x), s),
     "greyscale": lambda x, s: _grey(x).expand_as(x),
     "blur": _blur,
+    "smear": _smear,
     "noise": lambda x, s: (x + 0.3 * s * torch.randn_like(x)).clamp_(0, 1),
 }
 
@@ -78,5 +86,5 @@ GEOMETRY: dict[str, Callable[[Tensor], dict[tuple[int, int], Tensor]]] = {
 }
 
 RAND_AUGMENT = tuple(
-    name for name in (*COLOUR, *GEOMETRY) if name not in ("edges", "greyscale", "blur", "noise")
+    name for name in (*COLOUR, *GEOMETRY) if name not in ("edges", "greyscale", "blur", "smear", "noise")
 )

@@ -13,11 +13,18 @@ from .neighbours import fixed_order, nearest_neighbours
 _RIDGE = 3.0
 # The refiner's changes count fully up to the first shortfall, and not at all from the second.
 _HARMLESS, _HARMFUL = 0.15, 0.3
+# How often the metric is learnt again on the target, and from how many images at most.
+_REPEATS, _MAX_SAMPLE = 2, 16384
 
 
 @dataclass(frozen=True, eq=False)
 class InformedRefiner:
-    """Runs ``refiner`` on features times ``metric`` ``[D, D]``, and takes its changes with ``trust``."""
+    """Runs ``refiner`` on features from which the variation within classes is partly divided out.
+
+    Attributes:
+        metric: Does that for the source's classes, ``[D, D]``. The target's follow from its refined labels.
+        trust: How much the refiner's changes count, from 0 to 1.
+    """
 
     refiner: Refiner
     metric: Tensor
@@ -33,7 +40,15 @@ class InformedRefiner:
     def __call__(self, features: Tensor, probabilities: Tensor) -> Tensor:
         """Map features ``[N, D]`` and probabilities ``[N, C]`` to soft pseudo-labels ``[N, C]``."""
         with float32_inputs(features, probabilities) as (features, probabilities):
-            return torch.lerp(probabilities, self.refiner(features @ self.metric, probabilities), self.trust)
+            if not self.trust:
+                return probabilities
+            sample = fixed_order(len(features), features.device)[:_MAX_SAMPLE]
+            labels = self.refiner(features @ self.metric, probabilities)
+            for _ in range(_REPEATS):
+                members = F.one_hot(labels[sample].argmax(1), labels.shape[1]).float()
+                metric = self.metric @ _metric(features[sample] @ self.metric, members)
+                labels = self.refiner(features @ metric, probabilities)
+            return torch.lerp(probabilities, labels, self.trust)
 
 
 def _centres(features: Tensor, members: Tensor) -> Tensor:

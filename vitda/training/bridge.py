@@ -13,6 +13,7 @@ Bridge = tuple[str, ...]
 # Each is an operation and its strength.
 _EDITS = {
     "blur": ("blur", 0.5),
+    "smear": ("smear", 1.0),
     "edges": ("edges", 0.5),
     "greyscale": ("greyscale", 1.0),
     "invert": ("invert", 1.0),

@@ -9,7 +9,7 @@ _SOURCE_PENALTY = 0.01
 # The penalty that transfers best leaves the logits smaller than calibrated ones, by about this factor.
 _SOURCE_GAIN = 1.75
 # The joint probe is used on the images that it is fitted on, so it can follow their labels closely.
-_JOINT_PENALTY = 0.0005
+_JOINT_PENALTY = 0.00005
 # A linear fit to soft labels misses the class of many doubtful images, so they are raised to this power.
 _SHARPENING = 3
 _ITERATIONS = 60

@@ -56,4 +56,4 @@ def domain_gap(offset: Tensor, target: Tensor, labels: Tensor) -> float:
     It is high only if the domains lie far apart, by their :func:`domain_offset` ``[D]``, and the probe's
     ``labels`` ``[N]`` also cut across the clusters of the ``target`` ``[N, D]``.
     """
-    return min(1.0, offset.square().sum().item()) * (1 - neighbour_agreement(target, labels))
+    return min(1.0, offset.square().sum().item() * (1 - neighbour_agreement(target, labels)))
