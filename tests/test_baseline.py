@@ -25,14 +25,16 @@ def test_it_is_what_the_frozen_source_only_model_predicts(head, monitor, source)
 def test_it_costs_no_pass_over_the_images(source, target, monkeypatch):
     passes, tokens = [], Domain.tokens
     monkeypatch.setattr(
-        Domain, "tokens", lambda self, *given: passes.append(self.count) or tokens(self, *given)
+        Domain,
+        "tokens",
+        lambda self, *given, **named: passes.append(self.count) or tokens(self, *given, **named),
     )
     history = tiny_adapter().fit(source, target, monitor=FAR[:5]).history
     assert sorted(passes) == sorted([24, 21, 5] * len(history.reviews))
 
 
-@pytest.mark.parametrize(("source_steps", "step"), [(4, 2), (0, None)])
-def test_without_a_probe_it_is_the_first_source_only_review(source_steps, step, source, target):
+@pytest.mark.parametrize(("source_steps", "step"), [(4, 4), (0, None)])
+def test_without_a_probe_it_is_the_last_source_only_review(source_steps, step, source, target):
     adapter = tiny_adapter(schedule={"probe": False, "source_steps": source_steps}).fit(source, target)
     assert adapter.history.baseline.get("step") == step
     assert (adapter.baseline is None) == (step is None)

@@ -6,7 +6,7 @@ from helpers import assert_identical, coloured, tiny_adapter, weights_of
 from PIL import ImageOps
 from test_resume import interrupt_at
 
-from vitda import AdversarialHead, Augment, SourceOnlyHead, WinWinHead
+from vitda import AdversarialHead, Augment, LastSelector, SourceOnlyHead, WinWinHead
 from vitda.training.bridge import find_bridge
 from vitda.training.step import Stepper
 
@@ -37,9 +37,12 @@ def negatives():
 
 
 @pytest.mark.parametrize("head", [WinWinHead, AdversarialHead])
-def test_a_target_of_negatives_is_bridged(head):
+@pytest.mark.parametrize("steps", [FROZEN, {"lr": 1e-5}])
+def test_a_target_of_negatives_is_bridged(head, steps):
     bridged, plain = (
-        tiny_adapter(head(), schedule=FROZEN | {"bridge": bridge}).fit(coloured(8, DARK), negatives())
+        tiny_adapter(head(), schedule=steps | {"bridge": bridge}, selector=LastSelector()).fit(
+            coloured(8, DARK), negatives()
+        )
         for bridge in (True, False)
     )
     assert bridged.history.plan["bridge"] == ["invert"] and plain.history.plan["bridge"] == []

@@ -108,6 +108,8 @@ def test_report_and_export_write_beside_the_model(vitda, tmp_path):
         ("fit target/red target --out run", "one subfolder per class"),
         ("fit source empty --out run", "holds no images"),
         ("fit source target --out notes.txt", "must be a folder"),
+        ("fit ~source target --out run", "no folder or file at '~source'"),
+        ("fit source target --out ~run", "Is a / missing"),
         ("fit source target --out model", "would be lost"),
         ("fit source target --out run --steps -1", "steps must be"),
         ("fit source target --out run --method magic", "choose from"),
@@ -149,3 +151,9 @@ def test_the_demo_adapts(capsys, monkeypatch):
     assert cli.main(["demo"]) == 0
     before, after = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert after > before + 20
+
+
+def test_wintr_starts_from_a_saved_model_with_one_token(vitda):
+    assert vitda("fit source target --out one --backbone model --method dann --steps 0")[0] == 0
+    assert vitda("fit source target --out two --backbone one --steps 0")[0] == 0
+    assert [Adapter.load(name).backbone.num_tokens for name in ("one", "two")] == [1, 2]

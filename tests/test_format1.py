@@ -125,3 +125,9 @@ def test_what_the_user_changes_is_still_refused_in_a_later_release(later_release
     ]:
         with pytest.raises(ValueError, match=rf"other {named}\. "):
             resume("winwin", tmp_path, **{"schedule": schedule()} | options)
+
+
+def test_a_later_setting_may_be_given_the_value_that_it_had_in_effect(tmp_path):
+    """The recipes do so with ``bend``."""
+    schedule = Schedule(steps=8, source_steps=2, batch_size=4, bridge=False)
+    assert len(resume("winwin", tmp_path, schedule=schedule, transform=Augment(bend=0.0)).history.losses) == 8

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import tiny_adapter
 from hypothesis import given
 from hypothesis import strategies as st
 from test_refiners import accuracy, clusters
@@ -66,3 +67,13 @@ def test_any_source_gives_probabilities(sizes, count, scale):
         scale * fixed(count, 64, seed=1), guesses
     )
     assert refined.min() >= 0 and refined.sum(1).tolist() == pytest.approx([1] * count, abs=1e-4)
+
+
+def test_a_subclass_is_called_once_a_review_with_the_target(source, target):
+    class Counting(ConsensusRefiner):
+        def __call__(self, features, probabilities):
+            sizes.append(len(features))
+            return super().__call__(features, probabilities)
+
+    sizes = []
+    assert sizes == [21] * len(tiny_adapter(refiner=Counting()).fit(source, target).history.reviews)

@@ -115,6 +115,7 @@ def test_processes_average_their_statistics():
     world = SimpleNamespace(size=2, gather=lambda mine: torch.cat([mine, 3 * mine]))
     model = acceleration.TokenModel(backbone, replace(Runtime.choose("cpu", "fp32"), world=world))
     model(IMAGES).square().sum().backward()
+    model.share_statistics()
     stock(reference, IMAGES).square().sum().backward()
     torch.testing.assert_close(backbone.model.bn1.running_var, 2 * reference.bn1.running_var)
     torch.testing.assert_close(backbone.model.bn1.weight.grad, reference.bn1.weight.grad)

@@ -90,3 +90,8 @@ def test_names_stay_text_in_csv(tmp_path):
             ['é, "b".png', "-1", "0.7500"],
             ["c.png", "", ""],
         ]
+
+
+def test_no_formula_starts_after_a_semicolon(tmp_path):
+    Predictions(["a;=1+1;.png"], ["x;@y"], torch.ones(1, 1), {}).to_csv(tmp_path / "p.csv")
+    assert (tmp_path / "p.csv").read_text().splitlines()[1] == "a;'=1+1;.png,x;'@y,1.0000"

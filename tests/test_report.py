@@ -183,3 +183,17 @@ def test_a_model_of_the_first_format(tmp_path):
         Adapter.load(files / "winwin"), files / "source", files / "target", tmp_path / "r.html"
     )
     assert verdict.headline == "100.0% correct, with nothing to compare"
+
+
+def test_a_very_thin_image_gets_a_thumbnail(adapter, source, tmp_path):
+    write_report(adapter, source, [Image.new("RGB", (600, 1), "red")], tmp_path / "report.html")
+    pictures = [attributes["src"] for tag, attributes in Page(tmp_path / "report.html").tags if tag == "img"]
+    assert any(picture.startswith("data:image/jpeg") for picture in pictures)
+
+
+def test_placeholder_labels_are_not_scored():
+    numbered = [(image, str(index // 4)) for index, (image, _) in enumerate(coloured(4))]
+    unlabelled = [(image, "0") for image, _ in numbered]
+    adapter = tiny_adapter().fit(numbered, unlabelled)
+    assert Evidence.gather(adapter, numbered, unlabelled, None).target.labels is None
+    assert Evidence.gather(adapter, numbered, unlabelled, True).target.labels.tolist() == [0] * 12

@@ -120,3 +120,12 @@ def test_a_finished_run_can_be_asked_for_again_even_with_numpy_settings(source, 
     adapter.seed = np.int64(2)
     with pytest.raises(ValueError, match="other seed"):
         adapter.fit(source, target, run_dir=tmp_path)
+
+
+def test_scores_on_another_monitor_are_not_mixed_in(source, target, tmp_path, monkeypatch):
+    interrupt_at(5, monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        tiny_adapter().fit(source, target, monitor=source, run_dir=tmp_path)
+    history = tiny_adapter().fit(source, target, monitor=target, run_dir=tmp_path).history
+    assert [row["step"] for row in history.reviews if "monitor_accuracy" in row] == [6]
+    assert "monitor_accuracy" not in history.baseline

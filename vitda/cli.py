@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NoReturn
 
 from . import __version__
@@ -23,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from . import commands
 
         with _logging_to_stderr():
-            getattr(commands, arguments.command)(arguments)
+            commands.run(arguments)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -57,7 +56,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _existing(text: str) -> str:
-    if not text or not Path(text).expanduser().exists():
+    # Path's own methods raise for an unknown ~user, or a folder that can't be entered.
+    if not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
         raise argparse.ArgumentTypeError(f"there is no folder or file at {text!r}")
     return text
 
@@ -121,7 +121,7 @@ def _add_domains(parser: argparse.ArgumentParser) -> None:
 def _add_training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="DIR", required=True, help="for the model, and the checkpoint that a rerun resumes")
-    add("--method", choices=METHODS, help="(default: wintr)")
+    add("--method", choices=METHODS, default="wintr", help="(default: wintr)")
     add("--backbone", metavar="NAME", help="a timm name, or a saved model's folder (default: DINOv2-S)")
     add("--image-size", metavar="PIXELS", type=int, help="the input size for a timm name (default: 224)")
     add("--steps", metavar="N", type=int, help="0 leaves the backbone frozen (default: suited to the data)")

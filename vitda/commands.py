@@ -42,6 +42,15 @@ _HEADS: dict[str, Callable[[], Head]] = {
 }
 
 
+def run(arguments: Namespace) -> None:
+    """Run the command that ``arguments`` name."""
+    try:
+        globals()[arguments.command](arguments)
+    except torch.OutOfMemoryError as error:
+        remedy = "a smaller --batch-size, and a new --out" if arguments.command == "fit" else "--device cpu"
+        raise ValueError(f"The device is out of memory. Try {remedy}.") from error
+
+
 def demo(arguments: Namespace) -> None:
     """Adapt from printed to handwritten digits, and print the accuracy before and after."""
     from .demo import run_demo
@@ -55,7 +64,7 @@ def demo(arguments: Namespace) -> None:
 def fit(arguments: Namespace) -> None:
     """Train or resume in ``out``, and save the model there."""
     # All that can be refused is, before any weights are downloaded.
-    out = Path(arguments.out).expanduser()
+    out = _expanded(arguments.out)
     if out.exists() and not out.is_dir():
         raise NotADirectoryError(f"--out must be a folder, but {out} is a file.")
     if (out / CONFIG_FILE).exists() and not (out / CHECKPOINT_FILE).exists():
@@ -67,13 +76,7 @@ def fit(arguments: Namespace) -> None:
     target = _open(arguments, [arguments.target], labelled=False)
     monitor = _open(arguments, [arguments.monitor], labelled=True) if arguments.monitor else None
     fitted = _new_adapter(arguments, schedule)
-    try:
-        fitted.fit(source, target, monitor=monitor, run_dir=out)
-    except torch.OutOfMemoryError as error:
-        raise ValueError(
-            "The device is out of memory. Try a smaller --batch-size, and a new --out."
-        ) from error
-    fitted.save(out)
+    fitted.fit(source, target, monitor=monitor, run_dir=out).save(out)
 
     before, after = fitted.history.baseline, fitted.history.selection
     if "changed_from_baseline" in after:
@@ -134,15 +137,17 @@ def export(arguments: Namespace) -> None:
 
 
 def _new_adapter(arguments: Namespace, schedule: Schedule) -> Adapter:
-    head = _HEADS[arguments.method]() if arguments.method else None
-    wrap = ViTFeatures if head and head.num_tokens == 1 else DualTokenViT
+    head = _HEADS[arguments.method]()
+    wrap = ViTFeatures if head.num_tokens == 1 else DualTokenViT
     name = arguments.backbone or adapter.DEFAULT_BACKBONE
     sizes: dict[str, Any] = {} if arguments.image_size is None else {"img_size": arguments.image_size}
-    is_saved = arguments.backbone and Path(name, CONFIG_FILE).expanduser().exists()
+    is_saved = arguments.backbone and (_expanded(name) / CONFIG_FILE).exists()
     if sizes and (is_saved or arguments.image_size < 1):
         raise ValueError("--image-size must be positive, and can't change a saved model's.")
     try:
         backbone = Adapter.load(name, device="cpu").backbone if is_saved else wrap(name, **sizes)
+        if backbone.num_tokens < head.num_tokens:
+            backbone = DualTokenViT(backbone.model, **backbone.timm_kwargs)
         options = {key: getattr(arguments, key) for key in ("device", "precision", "seed")}
         return Adapter(backbone, head, schedule=schedule, **options)
     except Exception as error:  # timm and the model hub raise many types, some with pages of text.
@@ -164,14 +169,21 @@ def _load(arguments: Namespace) -> Adapter:
 
 def _output(given: str | Path, suffix: str, inputs: list[str] | None = None) -> Path:
     """Return the path to write, unless a slip of the hand would replace a file of another kind there."""
-    path = Path(given).expanduser()
+    path = _expanded(given)
     if path.is_dir():
         raise IsADirectoryError(f"--out must be a {suffix} file, but {path} is a folder.")
-    is_input = path.is_file() and any(path.samefile(Path(other).expanduser()) for other in inputs or [])
+    is_input = path.is_file() and any(path.samefile(_expanded(other)) for other in inputs or [])
     if is_input or (path.is_file() and path.suffix.lower() != suffix):
         kind = "an input" if is_input else f"not a {suffix} file"
         raise FileExistsError(f"{path} is {kind}, and would be lost. Use another --out.")
     return path
+
+
+def _expanded(path: str | Path) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise ValueError(f"{path} names no user's home folder. Is a / missing after the ~?") from error
 
 
 def _say(text: str) -> None:

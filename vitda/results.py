@@ -14,6 +14,8 @@ from .files import replacing
 from .training.distributed import is_writer
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+# Where the separator is a semicolon or a tab, a spreadsheet starts a new cell there.
+_INNER_FORMULA = re.compile(r"(?<=[;\t])(?=\s*\"?[=+\-@])")
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
@@ -102,4 +104,5 @@ class Metrics:
 
 
 def _as_text(cell: str) -> str:
+    cell = _INNER_FORMULA.sub("'", cell)
     return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell

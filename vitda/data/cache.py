@@ -47,7 +47,8 @@ def decode_blocks(
 
 def pixel_keys(pixels: Tensor) -> Tensor:
     """Return an int64 hash ``[B]`` of each of uint8 ``[B, H', W', 3]``, which outlasts its file's name."""
-    digests = [hashlib.sha256(image).digest()[:8] for image in pixels.contiguous().numpy()]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        digests = [hashed.digest()[:8] for hashed in pool.map(hashlib.sha256, pixels.contiguous().numpy())]
     return torch.tensor([int.from_bytes(digest, signed=True) for digest in digests], dtype=torch.int64)
 
 

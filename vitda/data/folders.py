@@ -10,7 +10,14 @@ from .decode import is_image_name
 
 logger = logging.getLogger(__name__)
 
-_LITTER_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+_LITTER_FOLDERS = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "lost+found",
+    "system volume information",
+}
 _COMPANION_FILES = (".txt", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".md", ".db", ".ini")
 
 

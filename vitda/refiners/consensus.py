@@ -62,6 +62,8 @@ class ConsensusRefiner:
         It discounts what varies within the source's classes, and leaves the guesses alone if even the
         source's images don't group by class. ``fit`` calls this before each refinement.
         """
+        if type(self).__call__ is not ConsensusRefiner.__call__:
+            return self  # A subclass may count on one call a review, with the target's rows.
         return InformedRefiner.of(self, source, labels)
 
     def _refine(self, points: Tensor, logits: Tensor) -> Tensor:

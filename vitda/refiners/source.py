@@ -12,7 +12,7 @@ from .neighbours import fixed_order, nearest_neighbours
 # Added to the variances within classes, in units of their mean, before they are divided out.
 _RIDGE = 3.0
 # The refiner's changes count fully up to the first shortfall, and not at all from the second.
-_HARMLESS, _HARMFUL = 0.15, 0.3
+_HARMLESS, _HARMFUL = 0.2, 0.4
 # How often the metric is learnt again on the target, and from how many images at most.
 _REPEATS, _MAX_SAMPLE = 2, 16384
 

@@ -34,8 +34,10 @@ def write_report(
         verdict = judge(evidence)
         if is_writer():
             # Plots and templates take seconds to import.
+            from matplotlib import style
+
             from .page import render
 
-            with replacing(path, "w", encoding="utf-8", errors="replace") as file:
+            with style.context("default"), replacing(path, "w", encoding="utf-8", errors="replace") as file:
                 file.write(render(adapter, evidence, verdict))
     return verdict

@@ -115,6 +115,9 @@ class Evidence:
 def _target_labels(images: ImageSet, classes: list[str], labelled: bool | None) -> Tensor | None:
     if images.labels is None:
         return None
+    if not labelled and len(images.classes) == 1 and images.classes[0].isdigit():
+        logger.warning("Reporting without the target's labels: all are %s, a placeholder.", images.classes[0])
+        return None
     try:
         return images.label_indices(classes)
     except ValueError as error:

@@ -67,8 +67,10 @@ def attention(adapter: Adapter, seen: Seen, classes: list[str]) -> list[tuple[st
 def _card(evidence: Evidence, row: int) -> Card:
     target, classes = evidence.target, evidence.classes
     index = int(target.indices[row])
+    image = target.images.load(index, _SIDE)
+    width, height = (max(1, round(_SIDE * side / max(image.size))) for side in image.size)
     return Card(
-        picture=plots.data_uri(ImageOps.contain(target.images.load(index, _SIDE), (_SIDE, _SIDE))),
+        picture=plots.data_uri(image.resize((width, height))),
         # The page may be passed on, so it doesn't show where the files are kept.
         name="/".join(PurePath(target.images.paths[index]).parts[-2:]),
         label=classes[int(target.predicted[row])],

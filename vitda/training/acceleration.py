@@ -52,12 +52,8 @@ class TokenModel(nn.Module):
         """Run the backbone in mixed precision."""
         parts = self._parts(images)
         if self.runtime.device.type != "cpu" or not self._trained:
-            tokens = torch.cat(self.lanes.map(lambda part: part(), parts))
-        else:
-            tokens = self.lanes.differentiable(parts, self._trained, self._working)
-        if self._statistics and self.runtime.world.size > 1:
-            self._share_statistics()
-        return tokens
+            return torch.cat(self.lanes.map(lambda part: part(), parts))
+        return self.lanes.differentiable(parts, self._trained, self._working)
 
     def accelerate(self, images: Tensor) -> None:
         """Compile the blocks for batches like ``images`` and record a CUDA graph, if that works here."""
@@ -79,15 +75,16 @@ class TokenModel(nn.Module):
         for buffer, before in zip(self._statistics, statistics, strict=True):
             buffer.copy_(before)  # Those passes were no training steps.
 
-    def _share_statistics(self) -> None:
+    def share_statistics(self) -> None:
         """Average the batch norms' running statistics, so that all processes review the same model."""
+        if not self._statistics or self.runtime.world.size == 1:
+            return
         buffers = [buffer for buffer in self._statistics if buffer.is_floating_point()]
         means = self.runtime.world.gather(torch.cat([buffer.flatten() for buffer in buffers])[None]).mean(
             dim=0
         )
         for buffer, mean in zip(buffers, means.split([buffer.numel() for buffer in buffers]), strict=True):
-            # Unseen by autograd, which holds these for the backward pass but doesn't use them there.
-            buffer.data.copy_(mean.view_as(buffer))
+            buffer.copy_(mean.view_as(buffer))
 
     def _warm_up(self, part: Callable[[], Tensor]) -> None:
         # Each phase and shape adds variants of the one function, and torch allows only 8 by default.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..data.operations import COLOUR
 from ..data.preprocessing import to_float
+from .randomness import private_randomness
 
 Bridge = tuple[str, ...]
 
@@ -60,4 +61,6 @@ def edit_stored(pixels: Tensor, bridge: Sequence[str]) -> Tensor:
     """Apply a bridge's edits to uint8 ``pixels`` ``[B, H, W, 3]``."""
     if not bridge:
         return pixels
-    return (255 * edit(to_float(pixels), bridge)).round().to(torch.uint8).permute(0, 2, 3, 1)
+    # The same noise, whichever of the blocks before this one a resumed run skips.
+    with private_randomness(pixels.device, 0):
+        return (255 * edit(to_float(pixels), bridge)).round().to(torch.uint8).permute(0, 2, 3, 1)

@@ -1,5 +1,6 @@
 """Keep a run's state on disk, and hand it back only to the same run."""
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -47,7 +48,7 @@ class Checkpoints:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.world = setup.runtime.world
         self.identity = Identity.of(setup, default_parts)
-        self._head, self._runtime = setup.head, setup.runtime
+        self._backbone, self._head, self._runtime = setup.backbone, setup.head, setup.runtime
 
     def save(self, state: dict[str, Any]) -> None:
         """Replace the checkpoint in one move."""
@@ -70,8 +71,11 @@ class Checkpoints:
         """Return ``compute()`` for the weights at ``step``, and keep it on disk until the next checkpoint."""
         key = repr((self.identity.settings, self._runtime.dtype, step, name))
         path = self.path.with_name(_MEMO_FILE.format(hashlib.sha256(key.encode()).hexdigest()[:32]))
-        if all(self.world.collect(path.exists())):
-            return safetensors.torch.load(path.read_bytes())["tokens"].to(self._runtime.device)
+        kept = None
+        with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
+            kept = safetensors.torch.load(path.read_bytes())["tokens"]
+        if all(self.world.collect(kept is not None)) and kept is not None:
+            return kept.to(self._runtime.device)
         tokens = compute()
         if self.world.rank == 0:
             with replacing(path) as file:
@@ -101,7 +105,8 @@ class Checkpoints:
     def _require_same_run(self, saved: dict[str, Any]) -> None:
         # A fit that ended left its selected weights in the backbone, and may be asked for again.
         best, settings = saved["state"]["best"], self.identity.settings
-        if best and checksum(list(best["backbone"].values())) == settings["backbone weights"]:
+        finished = best and checksum(list(best["backbone"].values())) == settings["backbone weights"]
+        if finished or self._began_without_flags(saved):
             # The checkpoint goes on naming the weights that the run began with.
             settings["backbone weights"] = saved["identity"]["backbone weights"]
         differences = self.identity.differences(
@@ -118,6 +123,15 @@ class Checkpoints:
             )
         if changed:
             logger.warning("Resuming with this release's defaults for %s.", ", ".join(changed))
+
+    def _began_without_flags(self, saved: dict[str, Any]) -> bool:
+        """Say whether the run began with these weights, in the first release, whose state had no flags."""
+        weights = self._backbone.weights()
+        state = weights.get("_extra_state")
+        if "defaults" in saved or state is None or not state.ndim or not state[1]:  # The second is `masked`.
+            return False
+        first = checksum(list((weights | {"_extra_state": state[0]}).values()))
+        return first == saved["identity"]["backbone weights"]
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:

@@ -76,6 +76,8 @@ def _choose_device(requested: str | torch.device | None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator()
     if not available.get(device.type, device.type in ("meta", accelerator and accelerator.type)):
         raise ValueError(f"This machine has no {device.type} device that torch can use.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"There is no {device}: torch sees {torch.cuda.device_count()} card(s).")
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
     return device

@@ -133,6 +133,12 @@ class TrainingData:
         refuse_unreadable([error for domain in domains if domain for error in domain.errors.values()])
         return data
 
+    @property
+    def monitor_identity(self) -> tuple[int, int] | None:
+        """Checksums of the monitor's pixels and labels."""
+        monitor = self.monitor
+        return (monitor.checksum, zlib.crc32(monitor.labels.numpy().data)) if monitor else None
+
     def augment(self, pixels: Tensor, runtime: Runtime, bridge: Bridge, bridged: int) -> Tensor:
         """Turn stored images ``[B, H', W', 3]`` into normalised ``[B, 3, H, W]`` on the device.
 

@@ -19,7 +19,7 @@ class History:
         selection: The returned review, with the ``reason`` and the ``absent_classes``, which it predicts
             for almost no target image.
         baseline: The source-only model that the run is compared with: the frozen probe, or without one the
-            first review if that came before any adaptation. It has the ``step``, the ``source_accuracy``
+            last review before any adaptation. It has the ``step``, the ``source_accuracy``
             and, with ``monitor``, the ``monitor_accuracy`` on ``monitor_images``. Empty if there was none.
     """
 
@@ -28,6 +28,12 @@ class History:
     reviews: list[dict[str, Any]] = field(default_factory=list)
     selection: dict[str, Any] = field(default_factory=dict)
     baseline: dict[str, Any] = field(default_factory=dict)
+
+    def forget_monitor(self) -> None:
+        """Remove all that was measured on the monitor."""
+        for row in (*self.reviews, self.selection, self.baseline):
+            for name in ("monitor_accuracy", "monitor_images"):
+                row.pop(name, None)
 
 
 def restore(kind: type[Record], saved: dict[str, Any]) -> Record:

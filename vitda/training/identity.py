@@ -24,6 +24,8 @@ Defaults = dict[str, dict[str, str]]
 _RUN = ""
 # Another optimiser couldn't read the saved one's state.
 _NEVER_OPEN = ("optimizer",)
+# What a checkpoint from before a setting existed had in its place.
+_WHEN_MISSING = {"bend": "0.0", "bridge": "False"}
 # The first release's checkpoints don't hold its defaults.
 FIRST_DEFAULTS: Defaults = {
     _RUN: {
@@ -117,7 +119,7 @@ class Identity:
             (old_kind, old_settings), (new_kind, settings) = _parse(was), _parse(now)
             # The layers that vitda's heads and losses build follow from their settings.
             is_layer = bool(kind and defaults) and name not in defaults and hasattr(nn, new_kind or old_kind)
-            if was == now or is_layer:
+            if was == now or is_layer or (name not in before and now == _WHEN_MISSING.get(name)):
                 continue
             left_open = (was, now) == (old_default, default) and name not in _NEVER_OPEN
             if new_kind and new_kind == old_kind:

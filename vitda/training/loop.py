@@ -1,6 +1,7 @@
 """The training loop, which is the same for every method."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -49,7 +50,6 @@ class Run:
         try:
             if saved:
                 self._resume(saved)
-                self._review_if_due()
             else:
                 self._begin()
             self._train_phases()
@@ -62,6 +62,8 @@ class Run:
     def _train_phases(self) -> None:
         plan, setup = self.plan, self.setup
         savings = plan.frozen_blocks, plan.keep_patches, setup.schedule.grad_checkpointing
+        with setup.backbone.training_with(*savings) if self._review_due else nullcontext():
+            self._review_if_due()
         shown = setup.runtime.world.rank == 0
         with progress_bar(
             "Training", plan.steps, "step", shown=shown, initial=self.step, leave=True, smoothing=0
@@ -93,7 +95,7 @@ class Run:
     def _review_if_due(self) -> None:
         if self._review_due:
             source_only = self.step <= self.plan.source_steps
-            self.diverged = not self.reviewer.review(self.step, source_only=source_only)
+            self.diverged = not self.reviewer.review(self.step, self.plan.bridge, source_only=source_only)
             if self.step == self.plan.source_steps and self._restart_weights:
                 self.setup.load_weights(self._restart_weights)
                 self._restart_weights = None
@@ -152,6 +154,7 @@ class Run:
                     "step": self.step,
                     "diverged": self.diverged,
                     "review_due": self._review_due,
+                    "monitor": self.setup.data.monitor_identity,
                     "plan": asdict(self.plan),
                     "weights": self.setup.weights(),
                     "restart_weights": self._restart_weights,
@@ -175,6 +178,8 @@ class Run:
         self._restart_weights, self._stepper_state = saved["restart_weights"], saved["stepper"]
         findings = self.findings
         findings.history, findings.best = restore(History, saved["history"]), saved["best"]
+        if saved.get("monitor") != self.setup.data.monitor_identity:
+            findings.history.forget_monitor()  # Scores on other images can't be compared.
         for name in _TENSORS:
             setattr(findings, name, on_device(saved.get(name)))
         if saved["start"]:

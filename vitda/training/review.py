@@ -70,17 +70,13 @@ class Reviewer:
         if setup.schedule.bridge and head.uses_target:
             bridge = self._find_bridge(encoder, offset, deviation(source[:, 0]))
         if bridge:
-            indices = self._source_sample(_LATER_SAMPLE)
-            self._start_classifiers(
-                torch.cat([source, setup.data.source.tokens(encoder, indices, bridge)]),
-                torch.cat([labels, setup.data.source.labels[indices].to(labels)]),
-            )
+            self._start_classifiers(*self._with_bridged(0, encoder, bridge, source, labels))
         self._keep_guesses(target)
         self._judge(0, source, labels, target, monitored)
         return setup.runtime.world.collect(gap)[0], bridge
 
     @torch.no_grad()
-    def review(self, step: int, *, source_only: bool) -> bool:
+    def review(self, step: int, bridge: Bridge, *, source_only: bool) -> bool:
         """Review the model after ``step`` steps, all on the source or not. Say whether it is still finite."""
         reseed(self.setup.runtime.device, self.setup.seed, step, "review")
         was_training = self.setup.head.training
@@ -89,11 +85,13 @@ class Reviewer:
         finite = all(bool(values.isfinite().all()) for values in (source, target, *head.parameters()))
         if finite and source_only:
             if self.setup.schedule.probe and head.needs_pseudo_labels and self._has_one_classifier():
-                self._probe(head.classifier(), source[:, 0], labels)  # It was last fitted to pseudo-labels.
+                # It was last fitted to pseudo-labels.
+                self._start_classifiers(*self._with_bridged(step, encoder, bridge, source, labels))
             self._keep_guesses(target)
         if finite:
             monitored = self._monitored(step, encoder, target)
-            if self.findings.start is None and (source_only or not head.uses_target):
+            is_first = self.findings.start is None and not head.uses_target
+            if not self.setup.schedule.probe and (source_only or is_first):
                 self._keep_baseline(step, _LATER_SAMPLE, source, target, monitored)
             self._judge(step, source, labels, target, monitored)
         head.train(was_training)
@@ -110,6 +108,16 @@ class Reviewer:
         self._probe(head.source_classifier(), source[:, 0], labels)
         if not self._has_one_classifier() and not head.needs_pseudo_labels:
             self._probe(head.classifier(), source[:, -1], labels)
+
+    def _with_bridged(
+        self, step: int, encoder: Encoder, bridge: Bridge, source: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Add edited images to the ``source`` tokens ``[M, T, D]`` and their ``labels`` ``[M]``."""
+        if not bridge:
+            return source, labels
+        domain, indices = self.setup.data.source, self._source_sample(_LATER_SAMPLE)
+        edited = domain.tokens(encoder, indices, bridge, self._memo(step))
+        return torch.cat([source, edited]), torch.cat([labels, domain.labels[indices].to(labels)])
 
     def _find_bridge(self, encoder: Encoder, offset: Tensor, unit: Tensor) -> Bridge:
         source, world = self.setup.data.source, self.setup.runtime.world

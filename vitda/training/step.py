@@ -41,7 +41,7 @@ class Stepper:
         schedule, runtime = setup.schedule, setup.runtime
         source_only = phase.start < plan.source_steps
         self._uses_target = setup.head.uses_target and not source_only
-        tokens = TokenModel(setup.backbone, runtime)
+        tokens = self._tokens = TokenModel(setup.backbone, runtime)
         self._objective: nn.Module = _Objective(tokens, setup.head, source_only).train()
         if repays_compiling(len(phase), runtime) if schedule.compile is None else schedule.compile:
             tokens.accelerate(self._draw(phase.start)[0])
@@ -75,6 +75,7 @@ class Stepper:
             loss * ramps[name](progress) if name in ramps else loss for name, loss in losses.items()
         )
         self.scaler.scale(total).backward()
+        self._tokens.share_statistics()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -101,5 +102,5 @@ class Stepper:
             target_pixels, target_indices = data.target.draw(size, step, derive_seed(seed, "target", rank))
             pixels = torch.cat([pixels, target_pixels])
         numbers = to_device(torch.cat([data.source.labels[source_indices], target_indices]), runtime.device)
-        images = data.augment(pixels, runtime, self.plan.bridge, size // 2)
+        images = data.augment(pixels, runtime, self.plan.bridge, (size + step % 2) // 2)
         return images, numbers[:size], numbers[size:]
