@@ -14,11 +14,11 @@ from .source import InformedRefiner
 _MAX_GROUP = 16384  # Images refined together; the neighbour search is quadratic in this.
 _DIMENSIONS = 128  # Principal components kept.
 _WHITENING = 0.35  # Power of their variances that is divided out; 0.5 would whiten fully.
-_LOGIT_NOISE = 3.0  # Standard deviation given to the logits of the classes that an image isn't in.
+_LOGIT_NOISE = 2.5  # Standard deviation given to the logits of the classes that an image isn't in.
 _MAX_MARGIN = 6.0  # The most, in those deviations, by which the top logit leads on average.
 _TELLING_CENTRES = 0.04  # The share of the variance that the centres must explain to count fully.
 _MAX_SHARPENING = 8  # The most by which large classes multiply the weight of the centres.
-_OFFSET_DOUBT = 600  # Half of a class's offset is removed when it is measured on this many images.
+_OFFSET_DOUBT = 300  # Half of a class's offset is removed when it is measured on this many images.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ConsensusRefiner:
         rounds: How often the mixture is updated.
     """
 
-    k: int = 30
+    k: int = 20
     rounds: int = 10
 
     def __post_init__(self) -> None:

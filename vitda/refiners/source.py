@@ -14,7 +14,7 @@ _RIDGE = 3.0
 # The refiner's changes count fully up to the first shortfall, and not at all from the second.
 _HARMLESS, _HARMFUL = 0.2, 0.4
 # How often the metric is learnt again on the target, and from how many images at most.
-_REPEATS, _MAX_SAMPLE = 2, 16384
+_REPEATS, _MAX_SAMPLE = 3, 16384
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,6 +30,7 @@ _LATER_SAMPLE = (16, 500)
 _TRIAL_IMAGES = 32
 # A class looks absent below this share of an even split.
 _ABSENT_SHARE = 0.1
+_TINY = torch.finfo(torch.float32).tiny
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Findings:
 
     history: History = field(default_factory=History)
     guesses: Tensor | None = None
+    frozen_guesses: Tensor | None = None
     pseudo_labels: Tensor | None = None
     class_ratios: Tensor | None = None
     start: Candidate | None = None
@@ -72,6 +74,7 @@ class Reviewer:
         if bridge:
             self._start_classifiers(*self._with_bridged(0, encoder, bridge, source, labels))
         self._keep_guesses(target)
+        self.findings.frozen_guesses = self.findings.guesses
         self._judge(0, source, labels, target, monitored)
         return setup.runtime.world.collect(gap)[0], bridge
 
@@ -169,7 +172,12 @@ class Reviewer:
 
     def _keep_guesses(self, target: Tensor) -> None:
         if self.setup.schedule.keep_guesses:
-            self.findings.guesses = self.setup.head.refinement_inputs(target)[1]
+            guesses, frozen = self.setup.head.refinement_inputs(target)[1], self.findings.frozen_guesses
+            if frozen is not None:  # Source training can also unlearn what carried over to the target.
+                guesses = ((guesses.clamp_min(_TINY).log() + frozen.clamp_min(_TINY).log()) / 2).softmax(
+                    dim=1
+                )
+            self.findings.guesses = guesses
 
     def _refine(self, refiner: Refiner, target: Tensor) -> Tensor:
         features, probabilities = self.setup.head.refinement_inputs(target)
