@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_refiners import accuracy, clusters
 
-from vitda import ConsensusRefiner
+from vitda import AdversarialHead, ConsensusRefiner
 from vitda.training.probe import fit_probe
 
 
@@ -77,3 +77,20 @@ def test_a_subclass_is_called_once_a_review_with_the_target(source, target):
 
     sizes = []
     assert sizes == [21] * len(tiny_adapter(refiner=Counting()).fit(source, target).history.reviews)
+
+
+@pytest.mark.parametrize("source_steps", [0, 2])
+def test_later_refinements_are_averaged_with_the_frozen_start(source_steps, source, target):
+    def refiner(features, probabilities):
+        given.append(features)
+        return probabilities
+
+    def selector(candidate, start):
+        current.append(candidate.features)
+        return candidate.step
+
+    given, current = [], []
+    schedule = {"source_steps": source_steps}
+    tiny_adapter(AdversarialHead(), schedule=schedule, refiner=refiner, selector=selector).fit(source, target)
+    assert not torch.allclose(current[0], current[-1])
+    torch.testing.assert_close(given[-1], current[-1] if source_steps else (current[0] + current[-1]) / 2)

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 # Reading a loss makes the host wait for the device, so it is done for several steps at once.
 _READ_LOSSES_EVERY = 10
 _CHECKPOINTS = 12
-_TENSORS = ("guesses", "frozen_guesses", "pseudo_labels", "class_ratios")
+_TENSORS = ("guesses", "frozen_guesses", "frozen_features", "pseudo_labels", "class_ratios")
 
 
 class Run:

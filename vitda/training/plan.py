@@ -76,7 +76,7 @@ def make_plan(
     return Plan(
         steps=int(steps),
         source_steps=int(source_steps),
-        lr=float(_given(schedule.lr, between(2e-3, 5e-3) * _weight_scale(backbone))),
+        lr=float(_given(schedule.lr, between(1e-3, 5e-3) * _weight_scale(backbone))),
         keep_patches=float(keep_patches if backbone.can_drop_patches else 1),
         # The embedding stays frozen with the first block: DINOv2's is too fine for the blocks' rate.
         frozen_blocks=int(_given(schedule.frozen_blocks, round(between(backbone.depth // 3, 1)))),

@@ -40,6 +40,7 @@ class Findings:
     history: History = field(default_factory=History)
     guesses: Tensor | None = None
     frozen_guesses: Tensor | None = None
+    frozen_features: Tensor | None = None
     pseudo_labels: Tensor | None = None
     class_ratios: Tensor | None = None
     start: Candidate | None = None
@@ -76,6 +77,8 @@ class Reviewer:
         self._keep_guesses(target)
         self.findings.frozen_guesses = self.findings.guesses
         self._judge(0, source, labels, target, monitored)
+        if setup.schedule.keep_guesses and head.needs_pseudo_labels:
+            self.findings.frozen_features = head.refinement_inputs(target)[0].clone()
         return setup.runtime.world.collect(gap)[0], bridge
 
     @torch.no_grad()
@@ -91,6 +94,7 @@ class Reviewer:
                 # It was last fitted to pseudo-labels.
                 self._start_classifiers(*self._with_bridged(step, encoder, bridge, source, labels))
             self._keep_guesses(target)
+            self.findings.frozen_features = None  # Source steps are taken where those don't suffice.
         if finite:
             monitored = self._monitored(step, encoder, target)
             is_first = self.findings.start is None and not head.uses_target
@@ -183,6 +187,8 @@ class Reviewer:
         features, probabilities = self.setup.head.refinement_inputs(target)
         if self.findings.guesses is not None:
             probabilities = self.findings.guesses.clone()
+        if self.findings.frozen_features is not None:
+            features = (features + self.findings.frozen_features) / 2
         refined = refiner(features, probabilities)
         if refined.shape != probabilities.shape or not refined.isfinite().all():
             raise ValueError(

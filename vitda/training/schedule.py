@@ -40,7 +40,7 @@ class Schedule:
         refine_every: Steps between reviews, which refine the labels and offer the weights to the selector.
         keep_guesses: Give the refiner new features but the guesses of the last classifier that hadn't
             trained on pseudo-labels. The current one's would mostly repeat those labels, errors included.
-            After source steps, they are averaged with the probe's.
+            With the probe, the guesses after source steps, or else the features, are averaged with its own.
         bridge: With the probe, look for plain edits (blur, outlines, grey...) that make source images look
             like the target's. If there are any, the probe and each step also see edited source images.
         optimizer: An optimiser class, or a ``functools.partial`` of one.
