@@ -82,5 +82,6 @@ def test_the_plan_grows_with_the_gap_and_the_data_and_keeps_what_is_given(head):
         "refine_every": 3,
     }
     assert vars(plan(3000, 0.3, **given)) == given | {"bridge": ()}
-    on_source = plan(3000, 1, steps=100, source_steps=100)
-    assert sum(map(on_source.reviews_after, range(100))) == 4
+    for size, source_steps, reviews in [(1000, 100, 4), (1000, 0, 4), (50_000, 0, 1)]:
+        short = plan(size, 1, steps=100, source_steps=source_steps)
+        assert sum(map(short.reviews_after, range(100))) == reviews

@@ -17,6 +17,8 @@ _NEAR_GAP, _FAR_GAP = 0.2, 0.45
 _IMAGES = 3072
 _MIN_EPOCHS, _MAX_EPOCHS = 0.75, 8
 _MAX_REVIEW_INTERVAL = 500
+# A review encodes the whole target, so more of them would take longer than the training between.
+_MAX_REVIEWS_PER_PASS = 3
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def make_plan(
         steps = schedule.steps
         source_steps = _given(schedule.source_steps, steps * on_source // (on_source + adapting))
     last_phase = steps - source_steps or steps
-    reviews = max(round(between(2, 4)), last_phase // _MAX_REVIEW_INTERVAL)
+    worthwhile = _MAX_REVIEWS_PER_PASS * last_phase * schedule.batch_size // target_size
+    reviews = max(min(round(between(2, 4)), worthwhile), last_phase // _MAX_REVIEW_INTERVAL, 1)
     keep_patches = _given(schedule.keep_patches, between(0.5, 0.75))
     return Plan(
         steps=int(steps),
