@@ -49,7 +49,7 @@ def test_a_killed_process(command, undisturbed, tmp_path, capsys):
     killed = subprocess.run([sys.executable, "-c", KILLED, "4", *command(tmp_path)], timeout=300)
     assert killed.returncode == -signal.SIGKILL
     assert cli.main(["export", str(tmp_path)]) == 1 and "run the same fit again" in capsys.readouterr().err
-    assert cli.main(command(tmp_path)) == 0 and "Resuming at step" in capsys.readouterr().err
+    assert cli.main(command(tmp_path)) == 0 and "Resuming at step 1 of 6" in capsys.readouterr().err
     assert outcome(tmp_path) == undisturbed
 
 

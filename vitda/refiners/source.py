@@ -43,10 +43,11 @@ class InformedRefiner:
             if not self.trust:
                 return probabilities
             sample = fixed_order(len(features), features.device)[:_MAX_SAMPLE]
+            points = features[sample] @ self.metric
             labels = self.refiner(features @ self.metric, probabilities)
             for _ in range(_REPEATS):
                 members = F.one_hot(labels[sample].argmax(1), labels.shape[1]).float()
-                metric = self.metric @ _metric(features[sample] @ self.metric, members)
+                metric = self.metric @ _metric(points, members)
                 labels = self.refiner(features @ metric, probabilities)
             return torch.lerp(probabilities, labels, self.trust)
 
