@@ -31,7 +31,11 @@ from vitda import (
 from vitda.training import loop
 
 FILES = Path(__file__).with_name("format1")
-HEADS = {"winwin": WinWinHead, "adversarial": lambda: AdversarialHead(CDANLoss(hidden=8), bottleneck=4)}
+HEADS = {
+    "winwin": WinWinHead,
+    "adversarial": lambda: AdversarialHead(CDANLoss(hidden=8), bottleneck=4),
+    "pooled": WinWinHead,  # On a ViT without a class token.
+}
 
 
 class Interrupter(Callback):
@@ -42,12 +46,16 @@ class Interrupter(Callback):
 
 def resume(name, folder, **options):
     sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 8, "depth": 2, "num_heads": 2, "num_classes": 0}
-    vit = timm.create_model(VIT, **sizes)
-    vit.load_state_dict(safetensors.torch.load_file(FILES / "start.safetensors"))
+    pooling = {"class_token": False, "global_pool": "avg"} if name == "pooled" else {}
+    vit = timm.create_model(VIT, **sizes, **pooling)
+    start = "pooled_start" if pooling else "start"
+    vit.load_state_dict(safetensors.torch.load_file(FILES / f"{start}.safetensors"))
     if not any(folder.iterdir()):
         shutil.copytree(FILES / f"{name}_run", folder, dirs_exist_ok=True)
     options = {"schedule": Schedule(steps=8, source_steps=2, batch_size=4), "precision": "fp32"} | options
-    adapter = Adapter(DualTokenViT(vit), HEADS[name](), selector=LastSelector(), device="cpu", **options)
+    adapter = Adapter(
+        DualTokenViT(vit, **pooling), HEADS[name](), selector=LastSelector(), device="cpu", **options
+    )
     return adapter.fit(FILES / "source", FILES / "target", run_dir=folder)
 
 
