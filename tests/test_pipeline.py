@@ -66,6 +66,8 @@ def test_a_stratified_sample_caps_each_class():
     labels = torch.tensor([0] * 9 + [1] * 2 + [2, 0] * 5)
     sample = stratified_sample(labels, 4)
     assert labels[sample].bincount().tolist() == [4, 2, 4] and len(sample.unique()) == 10
+    assert torch.equal(stratified_sample(labels, 4, total=6), sample)
+    assert labels[stratified_sample(labels, 4, total=18)].bincount().tolist() == [6, 2, 5]
 
 
 @pytest.mark.parametrize(

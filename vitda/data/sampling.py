@@ -16,10 +16,14 @@ def batch_positions(count: int, batch_size: int, step: int, seed: int) -> Tensor
     return torch.cat(parts)
 
 
-def stratified_sample(labels: Tensor, per_class: int) -> Tensor:
-    """Return sorted indices ``[M]`` into ``labels`` ``[N]``: a fixed ``per_class`` of each, or all."""
-    order = _shuffled(len(labels), 0)
-    groups = order[labels[order].argsort(stable=True)].split(labels.bincount().tolist())
+def stratified_sample(labels: Tensor, per_class: int, total: int = 0) -> Tensor:
+    """Return sorted indices ``[M]`` into ``labels`` ``[N]``, the same on every call.
+
+    A class gives ``per_class`` images or an equal share of ``total``, whichever is more, if it has so many.
+    """
+    order, sizes = _shuffled(len(labels), 0), labels.bincount()
+    groups = order[labels[order].argsort(stable=True)].split(sizes.tolist())
+    per_class = max(per_class, total // int(sizes.count_nonzero()))
     return torch.cat([group[:per_class] for group in groups]).sort().values
 
 

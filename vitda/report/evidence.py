@@ -82,7 +82,7 @@ class Evidence:
         source_set, target_set = ImageSet(source, labelled=True), ImageSet(target, labelled=labelled)
         source_labels = source_set.label_indices(classes)
         target_labels = _target_labels(target_set, classes, labelled)
-        chosen = stratified_sample(source_labels, max(_SOURCE_SAMPLE[0], _SOURCE_SAMPLE[1] // len(classes)))
+        chosen = stratified_sample(source_labels, *_SOURCE_SAMPLE)
         seen_source = _see(adapter, source_set, source_labels, chosen, None)
         seen_target = _see(adapter, target_set, target_labels, torch.arange(len(target_set)), seen_source)
         before = torch.full((len(seen_target),), -1)

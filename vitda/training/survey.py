@@ -36,7 +36,7 @@ class Survey:
         self.step, self._data, self._world = step, setup.data, setup.runtime.world
         self._encoder = Encoder(setup.backbone, setup.data.preprocessing, setup.runtime)
         self._memo = partial(checkpoints.memo, step) if checkpoints else None
-        self.indices = self._source_sample(sample)
+        self.indices = stratified_sample(setup.data.source.labels, *sample)
         self.labels = setup.data.source.labels[self.indices].to(setup.runtime.device)
         self.source = setup.data.source.tokens(self._encoder, self.indices, memo=self._memo)
         self.target = setup.data.target.tokens(self._encoder, memo=self._memo)
@@ -69,10 +69,7 @@ class Survey:
         """Return the source's tokens ``[M, T, D]`` and labels ``[M]``, with images edited by ``bridge``."""
         if not bridge:
             return self.source, self.labels
-        source, indices = self._data.source, self._source_sample(LATER_SAMPLE)
+        source = self._data.source
+        indices = stratified_sample(source.labels, *LATER_SAMPLE)
         edited, labels = source.tokens(self._encoder, indices, bridge, self._memo), source.labels[indices]
         return torch.cat([self.source, edited]), torch.cat([self.labels, labels.to(self.labels)])
-
-    def _source_sample(self, sample: tuple[int, int]) -> Tensor:
-        per_class = max(sample[0], sample[1] // len(self._data.classes))
-        return stratified_sample(self._data.source.labels, per_class)
