@@ -18,6 +18,7 @@ from typing import Any
 
 import analyses
 import figures
+import torch
 from layouts import BENCHMARKS, Task, open_tasks
 from results import Record, Results
 from tables import Tables
@@ -59,7 +60,7 @@ class Study:
 
     def key(self, method: str) -> Record:
         """Return what identifies the result of ``method``."""
-        names = "steps", "source_steps", "reviews", "batch_size", "lr", "image_size"
+        names = "steps", "source_steps", "reviews", "batch_size", "lr", "image_size", "token_noise"
         return key_of(self.task.name, method, self.options.backbone, self.seed, given(self.options, *names))
 
     @cached_property
@@ -87,8 +88,12 @@ class Study:
     def second_stage(self, name: str) -> Record:
         """Train the variant ``name`` and analyse it."""
         options, variant = self.options, VARIANTS[name]
+        backbone = DualTokenViT(options.backbone, masked=variant.masked, **timm_arguments(options))
+        if options.token_noise:
+            generator = torch.Generator().manual_seed(self.seed)
+            torch.nn.init.normal_(backbone.offsets, std=options.token_noise, generator=generator)
         adapter = recipes.wintr(
-            DualTokenViT(options.backbone, masked=variant.masked, **timm_arguments(options)),
+            backbone,
             source_steps=0,
             refine_every=-(-options.steps // options.reviews),
             refiner=StartFrom(variant.refiner, self.first_stage),
@@ -131,11 +136,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--backbone", default="vit_tiny_patch16_224.augreg_in21k_ft_in1k", help="a timm name")
     add("--source-steps", type=int, default=200, help="of the first stage; --steps are the second's")
     add("--reviews", type=int, default=4, help="how often the second stage refines and is scored")
+    add("--token-noise", type=float, metavar="STD", help="starts the tokens apart, as distilled DeiT's are")
     add_run_options(parser)
     parser.set_defaults(steps=100, out=Path("ablations.jsonl"))
     options = parser.parse_args(argv)
     if min(options.steps, options.source_steps, options.reviews) < 1:
         parser.error("--steps, --source-steps and --reviews must be 1 or more")
+    if (options.token_noise or 0) < 0:
+        parser.error("--token-noise must be 0 or more")
     return options
 
 

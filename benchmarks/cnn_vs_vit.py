@@ -22,7 +22,12 @@ from trials import RECIPES, add_run_options, given, key_of, recipe_settings, tim
 
 from vitda import AdversarialHead, Batch, DANNLoss, ViTFeatures
 
-BACKBONES = ["resnet50.a1_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k"]
+# DeiT-S is ViT-S trained on ResNet's data, which tells the architecture's share from the pretraining's.
+BACKBONES = [
+    "resnet50.tv_in1k",
+    "deit_small_patch16_224.fb_in1k",
+    "vit_small_patch16_224.augreg_in21k_ft_in1k",
+]
 METHODS = ["source-only", "dann", "cdan", "cdan+e"]
 
 

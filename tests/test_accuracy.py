@@ -246,6 +246,13 @@ def test_ablations_all_differ_share_a_first_stage_and_resume(bench, run, office,
     assert records[0]["accuracy"] == pytest.approx(100 * wintr.evaluate(target).accuracy)
 
 
+def test_token_noise_parts_the_tokens_and_counts_as_another_run(run, office):
+    plain = f"{ABLATE} --variants wintr --tasks amazon:webcam"
+    _, together = run("ablations", f"{plain} --root", office)
+    *_, apart = run("ablations", f"{plain} --token-noise 1 --root", office)
+    assert apart["token_distance"] > 10 * together["token_distance"]
+
+
 def test_a_variant_starts_from_the_first_stages_labels(bench):
     first, later = torch.eye(3), torch.eye(3).flip(0)
     refiner = bench("ablations").StartFrom(NoRefiner(), (first, first))
@@ -255,6 +262,7 @@ def test_a_variant_starts_from_the_first_stages_labels(bench):
 def test_cnn_beside_vit_with_figures(bench, run, office, tmp_path, monkeypatch):
     arguments = (
         "cnn_vs_vit",
+        "--backbones resnet50.a1_in1k vit_small_patch16_224.augreg_in21k_ft_in1k "
         "--steps 2 --reviews 2 --batch-size 4 --image-size 32 --methods source-only cdan+e --root",
         office,
     )
