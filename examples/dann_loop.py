@@ -26,6 +26,8 @@ if __name__ == "__main__":
     config = backbone.model.pretrained_cfg
     transform = create_transform(backbone.image_size, mean=config["mean"], std=config["std"])
     source, target = ImageFolder(source_folder, transform), ImageFolder(target_folder, transform)
+    if len(source.classes) < 2 or source.classes != target.classes:
+        sys.exit(f"Both need the same two or more class folders, not {source.classes} and {target.classes}.")
 
     classifier = torch.nn.Linear(backbone.num_features, len(source.classes)).to(device)
     adversarial = DANNLoss(backbone.num_features).to(device)  # It holds the discriminator.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import coloured, write_folder
 from toy_timm import shrink_timm
 
 from vitda import Adapter, Batch
@@ -18,8 +19,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def run(source, target, tmp_path, monkeypatch):
-    def run_script(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, str(source), str(target), *arguments])
+    def run_script(name, *arguments, folders=(source, target)):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, folders), *arguments])
         with torch.random.fork_rng(devices=[]):
             return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
@@ -39,6 +40,12 @@ def test_quick_start(run, target):
 def test_dann_loop(run, capsys):
     run("dann_loop.py", "20")
     assert float(re.search(r"accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) > 90
+
+
+def test_dann_loop_refuses_classes_that_it_would_score_wrongly(run, tmp_path):
+    write_folder(tmp_path / "wrapped" / "images", coloured(1))
+    with pytest.raises(SystemExit, match=r"two or more class folders, not \['images'\]"):
+        run("dann_loop.py", "1", folders=[tmp_path / "wrapped"] * 2)
 
 
 def test_mcc_head_trains_and_loads_without_its_class(run, target):
