@@ -32,6 +32,7 @@ from vitda.refiners import Refiner
 _COMPARED_TOKENS = ("wintr", "no-mask", "shared-classifier", "both-losses")
 _ANALYSES = {
     "1 − cosine of the tokens": "token_distance",
+    "the same before training": "start_token_distance",
     "source classifier on target": "source_classifier_on_target",
     "target classifier on source": "target_classifier_on_source",
 }
@@ -100,10 +101,11 @@ class Study:
             **self.settings,
         )
         adapter.head = variant.head()
-        # The last review sees the returned model's tokens, which saves a pass over the target.
+        # The reviews see the first and the returned model's tokens, which saves passes over the target.
         seen, refinement_inputs = {}, adapter.head.refinement_inputs
 
         def keep_tokens(tokens: Tensor) -> tuple[Tensor, Tensor]:
+            seen.setdefault("start", tokens)
             seen["tokens"] = tokens
             return refinement_inputs(tokens)
 
@@ -112,7 +114,7 @@ class Study:
         picture = self._file("attention", self.task.name, name, **self.key(name)["settings"])
         figures.attention_grid(*analyses.attention(adapter, self.task), Path(f"{picture}.png"))
         accuracy = record["reviews"][record["selected"]]
-        return record | {"accuracy": accuracy} | analyses.compare_tokens(adapter, self.task, seen["tokens"])
+        return record | {"accuracy": accuracy} | analyses.compare_tokens(adapter, self.task, **seen)
 
     def _file(self, *words: str, **settings: Any) -> Path:
         parts = [
@@ -151,7 +153,7 @@ def main(argv: list[str] | None = None) -> None:
     """Run the benchmark."""
     options = parse(argv)
     tasks = dict(zip(options.tasks, open_tasks(options.dataset, options.root, options.tasks), strict=True))
-    results, tables = Results(options.out), Tables({"backbone": options.backbone}, None)
+    results, tables = Results(options.out), Tables(given(options, "backbone", "token_noise"), None)
     first_stages, records = [], []
     for (name, task), seed in itertools.product(tasks.items(), options.seeds):
         study = Study(options, task, name.split(":")[0], seed)

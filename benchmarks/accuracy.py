@@ -3,7 +3,8 @@
     python benchmarks/accuracy.py office31 --root data/office31 --tasks amazon:webcam
 
 Methods: default and adversarial are Adapter's defaults with either head; frozen is the default's start and
-probe the frozen source-only baseline. The others are the published recipes.
+probe the frozen source-only baseline. The others are the published recipes: source-only is the control for
+wintr, and no-discriminator that for dann, cdan and cdan+e.
 """
 
 import argparse
@@ -26,13 +27,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--root", type=Path, required=True, help=f"the folder that holds, for\n{layouts}")
     parser.add_argument("--tasks", nargs="+", metavar="SOURCE:TARGET", help="default: all")
     add_options(parser, ["probe", "default"])
+    parser.set_defaults(out=Path("accuracy.jsonl"))
     options = parser.parse_args(argv)
     benchmark = BENCHMARKS[options.dataset]
     names = options.tasks or benchmark.tasks
     tasks = open_tasks(options.dataset, options.root, names)
     trials = Trials(options, benchmark.wintr_lr)
     metric = "mean of the classes' accuracies" if benchmark.per_class else "accuracy"
-    tables = Tables({"backbone": options.backbone, "score": f"{metric} (%)"}, None)
+    tables = Tables({"score": f"{metric} (%)", "results": str(options.out)}, None)
     scores: dict[str, dict[str, list[float]]] = {method: defaultdict(list) for method in options.methods}
     for name, task in zip(names, tasks, strict=True):
         for method, seed in itertools.product(options.methods, options.seeds):
@@ -51,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
 
     for method, runs in scores.items():
         means = {name: fmean(values) for name, values in runs.items()}
-        add(method, options.backbone, f"vitda, {len(options.seeds)} seed(s)", means, None)
+        add(method, trials.backbone(method), f"vitda, {len(options.seeds)} seed(s)", means, None)
     for row in PUBLISHED[options.dataset]:
         add(row.method, row.backbone, row.origin, row.by_task(benchmark.tasks), row.mean)
     if PUBLISHED[options.dataset]:

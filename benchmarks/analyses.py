@@ -27,12 +27,15 @@ def accuracy(scores: Tensor, images: ImageSet, classes: list[str]) -> float:
 
 
 @torch.no_grad()
-def compare_tokens(adapter: Adapter, task: Task, tokens: Tensor) -> Record:
-    """Compare the target's ``tokens`` ``[N, 2, D]``, and score each classifier on the other domain."""
+def compare_tokens(adapter: Adapter, task: Task, start: Tensor, tokens: Tensor) -> Record:
+    """Compare the target's first and last tokens ``[N, 2, D]``; score each classifier on the other domain."""
     # Short runs leave the similarity too near 1 to read.
-    distance = 1 - F.cosine_similarity(*tokens.cpu().double().unbind(1)).numpy()
+    before, distance = (
+        1 - F.cosine_similarity(*pairs.cpu().double().unbind(1)).numpy() for pairs in (start, tokens)
+    )
     logits = adapter.head.source_classifier()(tokens[:, 0])
     return {
+        "start_token_distance": before.mean().item(),
         "token_distance": distance.mean().item(),
         "token_distance_percentiles": np.percentile(distance, range(101)).tolist(),
         "source_classifier_on_target": accuracy(logits, task.target, adapter.classes),

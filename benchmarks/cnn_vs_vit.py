@@ -17,10 +17,9 @@ import figures
 from layouts import Task, open_tasks
 from results import Record, Results
 from tables import Tables
-from torch import Tensor
 from trials import RECIPES, add_run_options, given, key_of, recipe_settings, timm_arguments, train
 
-from vitda import AdversarialHead, Batch, DANNLoss, ViTFeatures
+from vitda import ViTFeatures
 
 # DeiT-S is ViT-S trained on ResNet's data, which tells the architecture's share from the pretraining's.
 BACKBONES = [
@@ -31,27 +30,15 @@ BACKBONES = [
 METHODS = ["source-only", "dann", "cdan", "cdan+e"]
 
 
-class NoDiscriminator(AdversarialHead):
-    """The adversarial recipes' bottleneck and classifier, trained on the source alone."""
-
-    uses_target = False
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Return the ``source`` cross-entropy of features ``[B, D]``."""
-        return self.source_losses(batch.source, batch.labels)
-
-
 def measure(options: argparse.Namespace, task: Task, backbone: str, method: str, seed: int) -> Record:
     """Train one model, and map its features."""
-    adapter = RECIPES["dann" if method == "source-only" else method](
+    adapter = RECIPES["no-discriminator" if method == "source-only" else method](
         ViTFeatures(backbone, **timm_arguments(options)),
         seed=seed,
         device=options.device,
         **recipe_settings(options),
     )
     adapter.schedule = replace(adapter.schedule, refine_every=-(-options.steps // options.reviews))
-    if method == "source-only":
-        adapter.head = NoDiscriminator(DANNLoss(), bottleneck=adapter.head.bottleneck, self_training=False)
     record = train(adapter, task)
     return record | {"accuracy": record["reviews"][record["selected"]], "tsne": analyses.tsne(adapter, task)}
 

@@ -18,6 +18,7 @@ from tables import Tables
 from trials import Trials, add_options, as_row
 
 from vitda import Adapter, ImageSet
+from vitda.adapter import DEFAULT_BACKBONE
 
 Groups = list[list[tuple[str, str]]]  # Each class's paths and labels; classes and images are shuffled.
 
@@ -56,6 +57,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("target", type=Path)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     add_options(parser, ["default", "adversarial"])
+    parser.set_defaults(backbone=DEFAULT_BACKBONE)  # Every method must have the probe's.
     options = parser.parse_args(argv)
     source, whole = ImageSet(options.source, labelled=True), ImageSet(options.target, labelled=True)
     trials, tables = Trials(options), Tables({"backbone": options.backbone}, None)

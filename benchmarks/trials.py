@@ -10,10 +10,12 @@ from typing import Any
 from layouts import Task
 from results import Record, Results
 from tables import describe
+from torch import Tensor
 
 from vitda import (
     Adapter,
     AdversarialHead,
+    Batch,
     Callback,
     CDANLoss,
     DANNLoss,
@@ -25,6 +27,23 @@ from vitda import (
     recipes,
 )
 from vitda.adapter import DEFAULT_BACKBONE
+
+
+class NoDiscriminator(AdversarialHead):
+    """The adversarial recipes' bottleneck and classifier, trained on the source alone."""
+
+    uses_target = False
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Return the ``source`` cross-entropy of features ``[B, D]``."""
+        return self.source_losses(batch.source, batch.labels)
+
+
+def _without_discriminator(backbone: ViTFeatures, **options: Any) -> Adapter:
+    adapter = recipes.vt_ada(backbone, **options)
+    adapter.head = NoDiscriminator(DANNLoss(), bottleneck=adapter.head.bottleneck, self_training=False)
+    return adapter
+
 
 # Each takes a backbone, Adapter's options and, for a published recipe, its settings.
 DEFAULTS: dict[str, Callable[..., Adapter]] = {
@@ -40,8 +59,10 @@ RECIPES: dict[str, Callable[..., Adapter]] = {
     "dann": lambda backbone, **options: recipes.vt_ada(backbone, loss=DANNLoss(), **options),
     "cdan": recipes.vt_ada,
     "cdan+e": lambda backbone, **options: recipes.vt_ada(backbone, loss=CDANLoss(entropy=True), **options),
+    "no-discriminator": _without_discriminator,
     "source-only": recipes.source_only,
 }
+_WINTR_RECIPES = ("wintr", "source-only")
 _TWO_TOKENS = ("default", "frozen", "wintr")
 
 
@@ -60,7 +81,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 def add_options(parser: argparse.ArgumentParser, methods: list[str]) -> None:
     """Add the options that :class:`Trials` reads, with ``methods`` as the default."""
     parser.add_argument("--methods", nargs="+", choices=[*DEFAULTS, *RECIPES], default=methods)
-    parser.add_argument("--backbone", default=DEFAULT_BACKBONE, help="a timm name")
+    parser.add_argument("--backbone", help="a timm name; default: the method's own")
     add_run_options(parser)
 
 
@@ -94,16 +115,21 @@ class Trials:
         self.options, self.wintr_lr = options, wintr_lr
         self.results = Results(options.out)
 
+    def backbone(self, method: str) -> str:
+        """Return the given backbone's name, or that of the one which the rates of ``method`` were set for."""
+        published = recipes.WINTR_BACKBONE if method in _WINTR_RECIPES else recipes.VT_ADA_BACKBONE
+        return self.options.backbone or (published if method in RECIPES else DEFAULT_BACKBONE)
+
     def key(self, task: str, method: str, seed: int) -> Record:
         """Return what identifies the result of ``method`` on ``task``."""
         settings = self._settings(method) | given(self.options, "image_size")
-        return key_of(task, method, self.options.backbone, seed, settings)
+        return key_of(task, method, self.backbone(method), seed, settings)
 
     def adapter(self, method: str, seed: int) -> Adapter:
         """Return ``method``, untrained."""
         options = self.options
         wrap = DualTokenViT if method in _TWO_TOKENS else ViTFeatures
-        backbone = wrap(options.backbone, **timm_arguments(options))
+        backbone = wrap(self.backbone(method), **timm_arguments(options))
         make = (DEFAULTS | RECIPES)[method]
         return make(backbone, seed=seed, device=options.device, **self._settings(method))
 
@@ -117,7 +143,7 @@ class Trials:
         return self.results.get(self.key(task.name, method, seed), measure)
 
     def _settings(self, method: str) -> dict[str, Any]:
-        published = {"lr": self.wintr_lr} if self.wintr_lr and method in ("wintr", "source-only") else {}
+        published = {"lr": self.wintr_lr} if self.wintr_lr and method in _WINTR_RECIPES else {}
         return published | recipe_settings(self.options) if method in RECIPES else {}
 
 

@@ -4,20 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitda import Batch, CentroidLoss, ContrastiveLoss, KMeansRefiner, KNNRefiner, MMDLoss, WinWinHead
-from vitda.heads.base import self_training_loss
+from vitda.heads import self_training_loss
 from vitda.refiners import Refiner
 
 
 class SharedClassifier(WinWinHead):
     """One classifier for both tokens."""
 
-    def build(self, num_features: int, num_classes: int) -> None:
-        """Create the classifier, ``[B, num_features]`` to ``[B, num_classes]``."""
-        super().build(num_features, num_classes)
-        self.source_linear = self.linear
+    def source_classifier(self) -> nn.Module:
+        """Return the target's classifier, ``[B, D]`` to ``[B, C]``."""
+        return self.classifier()
 
 
 class BothLosses(WinWinHead):
@@ -39,6 +38,11 @@ class RefineOnTarget(WinWinHead):
         return tokens[:, 1], self.classifier()(tokens[:, 1]).softmax(dim=1)
 
 
+def hard_knn(features: Tensor, probabilities: Tensor) -> Tensor:
+    """Return five neighbours' vote as one-hot labels ``[N, C]``: soft ones would weaken the target loss."""
+    return F.one_hot(KNNRefiner(k=5)(features, probabilities).argmax(dim=1), probabilities.shape[1]).float()
+
+
 @dataclass(frozen=True)
 class Variant:
     """The parts that may differ, and the paper's Office-Home mean (%) with DeiT-S where it gives one."""
@@ -57,7 +61,7 @@ VARIANTS = {
     "no-contrast": Variant(lambda: WinWinHead(weight=0.0), published=74.6),
     "mmd": Variant(lambda: WinWinHead(MMDLoss()), published=76.2),
     "mstn": Variant(lambda: WinWinHead(CentroidLoss()), published=76.4),
-    "knn": Variant(refiner=KNNRefiner(k=5), published=73.6),
+    "knn": Variant(refiner=hard_knn, published=73.6),
     "refine-on-tgt": Variant(RefineOnTarget, published=76.2),
     "shared-classifier": Variant(SharedClassifier),
     "both-losses": Variant(BothLosses),

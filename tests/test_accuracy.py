@@ -70,12 +70,13 @@ def real_rows(data_root, name, per_class):
 
 
 def test_every_method_runs_once_and_is_tabled_beside_the_published(run, office, capsys, monkeypatch):
-    methods = ["probe", "frozen", "default", "adversarial", "wintr", "dann", "cdan", "cdan+e", "source-only"]
+    methods = ["probe", "frozen", "default", "adversarial"]
+    methods += ["wintr", "source-only", "dann", "cdan", "cdan+e", "no-discriminator"]
     options = f"office31 --tasks amazon:webcam --steps 2 --batch-size 4 --backbone {PRETRAINED} --methods"
     records = run("accuracy", f"{options} {' '.join(methods)} --root", office)
     table = capsys.readouterr().out
     assert [record["key"]["method"] for record in records] == methods
-    assert [record["probe"] for record in records] == [records[0]["accuracy"]] * 4 + [None] * 5
+    assert [record["probe"] for record in records] == [records[0]["accuracy"]] * 4 + [None] * 6
     for record in records:
         assert record["accuracy"] == pytest.approx(record["reviews"][str(record["selected"])])
         assert record["weights"] == PRETRAINED
@@ -84,6 +85,15 @@ def test_every_method_runs_once_and_is_tabled_beside_the_published(run, office, 
     forbid_training(monkeypatch)
     assert run("accuracy", f"{options} {' '.join(methods)} --root", office) == records
     assert capsys.readouterr().out == table
+
+
+def test_a_recipe_gets_its_papers_backbone_and_results_are_kept_unasked(bench, office, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = "office31 --tasks amazon:webcam --steps 2 --batch-size 2 --methods probe wintr dann --root"
+    bench("accuracy").main([*options.split(), str(office), "--device", "cpu"])
+    records = bench("results").read_records(tmp_path / "accuracy.jsonl")
+    names = [record["key"]["backbone"].split("_patch")[0] for record in records]
+    assert names == ["vit_small", "deit_small_distilled", "vit_base"]
 
 
 def test_records_without_the_later_fields_are_used_and_plotted(bench, office, tmp_path, capsys, monkeypatch):
@@ -250,7 +260,13 @@ def test_token_noise_parts_the_tokens_and_counts_as_another_run(run, office):
     plain = f"{ABLATE} --variants wintr --tasks amazon:webcam"
     _, together = run("ablations", f"{plain} --root", office)
     *_, apart = run("ablations", f"{plain} --token-noise 1 --root", office)
-    assert apart["token_distance"] > 10 * together["token_distance"]
+    assert together["start_token_distance"] < together["token_distance"] < apart["start_token_distance"] / 10
+
+
+def test_every_variants_labels_are_one_hot(bench):
+    features = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
+    for variant in bench("variants").VARIANTS.values():
+        assert (variant.refiner(features, features.softmax(dim=1)).amax(dim=1) == 1).all()
 
 
 def test_a_variant_starts_from_the_first_stages_labels(bench):

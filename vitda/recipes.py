@@ -93,7 +93,7 @@ def source_only(
     lr: float = 3e-4,
     **options: Any,
 ) -> Adapter:
-    """Return the baseline without adaptation, which is WinTR's first stage. Arguments as in :func:`wintr`."""
+    """Return WinTR's baseline: its recipe on the source alone, with one token. Arguments as in ``wintr``."""
     options = {"transform": WINTR_AUGMENT} | options
     return _published(backbone, SourceOnlyHead(), options, steps=steps, batch_size=batch_size, lr=lr)
 
