@@ -66,7 +66,9 @@ def attention_grid(images: np.ndarray, maps: Tensor, path: Path) -> None:
         for axes in column:
             axes.imshow(image, extent=(0, 1, 0, 1))
         for axes, weights in zip(column[1:], tokens, strict=True):
-            axes.imshow(weights, "inferno", alpha=0.7, extent=(0, 1, 0, 1), interpolation="bilinear")
+            # A few empty patches, such as ViT-Ti's corners, draw enough attention to hide the rest.
+            shown = weights.clip(max=np.percentile(weights, 97))
+            axes.imshow(shown, "inferno", alpha=0.7, extent=(0, 1, 0, 1), interpolation="bilinear")
     for axes, name in zip(grid[:, 0], ("Image", "[src]", "[tgt]"), strict=True):
         axes.set_ylabel(name)
     grid[0, 0].set_title("Source")
