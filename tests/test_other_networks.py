@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -21,6 +22,7 @@ from vitda import (
     Schedule,
     SourceOnlyHead,
     ViTFeatures,
+    export_onnx,
     recipes,
 )
 from vitda.backbones import wrap
@@ -37,6 +39,8 @@ NETWORKS = {
     "mobilenet": ("mobilenetv3_small_050", {}),  # Its head widens the features.
 }
 IMAGES = torch.randn(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+# A ResNet runs in this layout, whose kernels round differently.
+CHANNELS_LAST = IMAGES.contiguous(memory_format=torch.channels_last)
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +65,21 @@ def test_features_equal_stock_timm(kind):
     assert {name.removeprefix("model.") for name in backbone.weights()} == headless.state_dict().keys()
 
 
+@pytest.mark.parametrize("name", ["resnet18", "repvgg_a0"])
+def test_gradients_equal_stock_timms_in_either_layout(name):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = timm.create_model(name, num_classes=0).eval()
+        images, weights = torch.randn(2, 3, 96, 96), list(model.parameters())
+    ours, theirs = (
+        torch.nn.utils.parameters_to_vector(
+            each.contiguous() for each in torch.autograd.grad(network(images).square().sum(), weights)
+        )
+        for network in (ViTFeatures(model), model)
+    )
+    assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
 @pytest.mark.parametrize("head", [AdversarialHead, SourceOnlyHead])
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_other_networks_train_by_the_default_rule_and_are_saved(kind, head, source, target, tmp_path):
@@ -72,6 +91,17 @@ def test_other_networks_train_by_the_default_rule_and_are_saved(kind, head, sour
     assert stem.equal(before[0]) and not last.equal(before[1])
     assert adapter.history.plan["keep_patches"] == 1
     assert_identical(Adapter.load(tmp_path, device="cpu").embed(target), adapter.embed(target))
+
+
+@pytest.mark.parametrize("kind", ["resnet", "swin"])
+def test_other_networks_are_exported(kind, source, target, tmp_path):
+    adapter = Adapter(features(kind), schedule=Schedule(steps=0), device="cpu").fit(source, target)
+    export_onnx(adapter, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    images = IMAGES.sigmoid()
+    (probabilities,) = session.run(["probabilities"], {"images": images.numpy()})
+    expected = adapter.classifier()(adapter.preprocessing.normalise(images)).softmax(dim=1)
+    torch.testing.assert_close(torch.from_numpy(probabilities), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("recipe", [recipes.vt_ada, recipes.source_only])
@@ -93,7 +123,7 @@ def test_batch_statistics_are_stock_timms_despite_lanes_chunks_and_casting(hybri
     model = acceleration.TokenModel(backbone, runtime)
     model.accelerate(IMAGES)
     with runtime.autocast():
-        expected = stock(reference, IMAGES).float()
+        expected = stock(reference, IMAGES if hybrid else CHANNELS_LAST).float()
     assert (model(IMAGES)[:, 0] - expected).norm() < (1e-5 if precision == "fp32" else 0.02) * expected.norm()
     torch.testing.assert_close(backbone.model.state_dict(), reference.state_dict())
 
@@ -116,7 +146,7 @@ def test_processes_average_their_statistics():
     model = acceleration.TokenModel(backbone, replace(Runtime.choose("cpu", "fp32"), world=world))
     model(IMAGES).square().sum().backward()
     model.share_statistics()
-    stock(reference, IMAGES).square().sum().backward()
+    stock(reference, CHANNELS_LAST).square().sum().backward()
     torch.testing.assert_close(backbone.model.bn1.running_var, 2 * reference.bn1.running_var)
     torch.testing.assert_close(backbone.model.bn1.weight.grad, reference.bn1.weight.grad)
 

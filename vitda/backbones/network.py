@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import torch
 from timm.layers import to_2tuple
-from timm.models import group_parameters
+from timm.models import ResNet, group_parameters
 from torch import Tensor, nn
 
 RunBlock = Callable[..., Tensor]
@@ -71,4 +72,8 @@ class Network:
 
     def features(self, model: Any, images: Tensor, kept: Tensor, run_block: RunBlock) -> Tensor:
         """Turn images ``[B, 3, H, W]`` into the stock features ``[B, D]``, from the ``kept`` patches."""
+        # Faster on a CPU, but in this layout oneDNN corrupts memory in the backward pass of a strided 1 × 1
+        # convolution over few channels. RepVGG starts with one, and a ResNet has none.
+        if images.device.type == "cpu" and isinstance(model, ResNet):
+            images = images.contiguous(memory_format=torch.channels_last)
         return run_block(model, images)
