@@ -67,6 +67,22 @@ def test_restart_goes_back_to_the_first_weights(source, target):
         assert torch.equal(seen[0], tiny_vit().blocks[-1].mlp.fc1.weight) == restart
 
 
+def test_the_tokens_part_in_training_at_their_own_rate(source, target):
+    def fit(scale, steps):
+        schedule = {"steps": steps, "source_steps": 0, "token_lr_scale": scale}
+        return tiny_adapter(schedule=schedule, selector=LastSelector()).fit(source, target).backbone
+
+    def distance(backbone):
+        return 1 - F.cosine_similarity(*backbone.cpu().eval()(images)).mean()
+
+    images = torch.randn(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    still, usual, fast = (distance(fit(scale, steps=6)) for scale in (0, 1, 100))
+    assert still < 1e-6 < usual < 0.01 < fast
+    usual, fast = (fit(scale, steps=1) for scale in (1, 100))
+    assert_identical(fast.model.state_dict(), usual.model.state_dict())
+    torch.testing.assert_close(fast.offsets, 100 * usual.offsets)
+
+
 @pytest.mark.parametrize("head", [WinWinHead, AdversarialHead])
 def test_target_labels_and_monitor_change_no_weight(head, source):
     pairs = coloured(5, shift=15, seed=1)
@@ -183,6 +199,7 @@ def test_bad_input_is_refused_before_training(source, target, tmp_path):
         {"batch_size": 0},
         {"lr": 0},
         {"keep_patches": 0},
+        {"token_lr_scale": -1},
         {"steps": 2, "source_steps": 3},
     ],
 )

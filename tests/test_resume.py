@@ -27,7 +27,7 @@ def interrupt_at(stop, monkeypatch):
 @pytest.mark.parametrize(
     ("head", "options"),
     [
-        (lambda: WinWinHead(CentroidLoss()), {"restart": True, "probe": False}),
+        (lambda: WinWinHead(CentroidLoss()), {"restart": True, "probe": False, "token_lr_scale": 30}),
         (AdversarialHead, {}),
     ],
 )

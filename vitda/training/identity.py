@@ -25,7 +25,7 @@ _RUN = ""
 # Another optimiser couldn't read the saved one's state.
 _NEVER_OPEN = ("optimizer",)
 # What a checkpoint from before a setting existed had in its place.
-_WHEN_MISSING = {"bend": "0.0", "bridge": "False"}
+_WHEN_MISSING = {"bend": "0.0", "bridge": "False", "token_lr_scale": "1.0"}
 # The first release's checkpoints don't hold its defaults.
 FIRST_DEFAULTS: Defaults = {
     _RUN: {

@@ -4,6 +4,7 @@ import inspect
 
 import torch
 
+from ..backbones import DualTokenViT
 from .setup import Setup
 
 # The default rate suits the blocks. DINOv2's embedding is many times finer, and that rate wrecks it.
@@ -12,13 +13,16 @@ _EMBEDDING_LR_SCALE = 0.1
 
 def make_optimizer(setup: Setup, lr: float) -> torch.optim.Optimizer:
     """Return the schedule's optimiser, fused if it can be. Each group's ``lr_scale`` multiplies its rate."""
-    schedule, runtime = setup.schedule, setup.runtime
-    embedding = set(setup.backbone.embedding_parameters())
+    backbone, schedule, runtime = setup.backbone, setup.schedule, setup.runtime
     parts = [
-        ([weight for weight in setup.backbone.parameters() if weight not in embedding], 1),
-        (setup.backbone.embedding_parameters(), _EMBEDDING_LR_SCALE if schedule.lr is None else 1),
+        (backbone.embedding_parameters(), _EMBEDDING_LR_SCALE if schedule.lr is None else 1),
         (list(setup.head.parameters()), schedule.head_lr_scale),
     ]
+    # Only when asked for, since a checkpoint from before that setting has no such group.
+    if schedule.token_lr_scale != 1 and isinstance(backbone, DualTokenViT):
+        parts.append(([backbone.offsets], schedule.token_lr_scale))
+    placed = {weight for weights, _ in parts for weight in weights}
+    parts.insert(0, ([weight for weight in backbone.parameters() if weight not in placed], 1))
     # Plain floats, since a checkpoint with NumPy's wouldn't load.
     groups = [
         {"params": [weight for weight in weights if weight.requires_grad], "lr_scale": float(scale)}

@@ -50,6 +50,8 @@ class Schedule:
         loss_ramps: Such a curve for any of the head's named losses.
         grad_checkpointing: Recompute activations in the backward pass, to save memory.
         compile: Compile the blocks and, on CUDA, replay them as a graph. ``None`` does so in long CUDA runs.
+        token_lr_scale: The learning rate of a ``DualTokenViT``'s offsets over the backbone's. At 1 a short
+            run barely parts the two tokens.
     """
 
     steps: int | None = None
@@ -70,6 +72,7 @@ class Schedule:
     grad_checkpointing: bool = False
     compile: bool | None = None
     bridge: bool = True
+    token_lr_scale: float = 1.0
 
     def __post_init__(self) -> None:
         lowest = {"steps": 0, "batch_size": 1, "source_steps": 0, "frozen_blocks": 0, "refine_every": 1}
@@ -81,6 +84,8 @@ class Schedule:
                 raise ValueError(f"{name} must be a whole number of {low} or more, not {value!r}.")
         if self.lr is not None and not self.lr > 0:
             raise ValueError(f"lr must be positive, not {self.lr}.")
+        if not 0 <= self.token_lr_scale < math.inf:
+            raise ValueError(f"token_lr_scale must be 0 or more, not {self.token_lr_scale}.")
         if self.keep_patches is not None and not 0 < self.keep_patches <= 1:
             raise ValueError(f"keep_patches must be above 0 and at most 1, not {self.keep_patches}.")
         if self.steps is not None and (self.source_steps or 0) > self.steps:
