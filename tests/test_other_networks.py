@@ -65,11 +65,13 @@ def test_features_equal_stock_timm(kind):
     assert {name.removeprefix("model.") for name in backbone.weights()} == headless.state_dict().keys()
 
 
-@pytest.mark.parametrize("name", ["resnet18", "repvgg_a0"])
-def test_gradients_equal_stock_timms_in_either_layout(name):
+@pytest.mark.parametrize(
+    ("name", "options"), [("resnet18", {}), ("resnet18", {"channels": (4, 8, 16, 32)}), ("repvgg_a0", {})]
+)
+def test_gradients_equal_stock_timms_in_either_layout(name, options):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = timm.create_model(name, num_classes=0).eval()
+        model = timm.create_model(name, num_classes=0, **options).eval()
         images, weights = torch.randn(2, 3, 96, 96), list(model.parameters())
     ours, theirs = (
         torch.nn.utils.parameters_to_vector(

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 RunBlock = Callable[..., Tensor]
 Item = TypeVar("Item")
 
+_SAFE_CHANNELS = 16
+
 
 def stock_features(model: Any, images: Tensor) -> Tensor:
     """Turn images ``[B, 3, H, W]`` into timm's own pooled features ``[B, D]``."""
@@ -72,8 +74,16 @@ class Network:
 
     def features(self, model: Any, images: Tensor, kept: Tensor, run_block: RunBlock) -> Tensor:
         """Turn images ``[B, 3, H, W]`` into the stock features ``[B, D]``, from the ``kept`` patches."""
-        # Faster on a CPU, but in this layout oneDNN corrupts memory in the backward pass of a strided 1 × 1
-        # convolution over few channels. RepVGG starts with one, and a ResNet has none.
-        if images.device.type == "cpu" and isinstance(model, ResNet):
+        if images.device.type == "cpu" and _suits_channels_last(model):
             images = images.contiguous(memory_format=torch.channels_last)
         return run_block(model, images)
+
+
+def _suits_channels_last(model: nn.Module) -> bool:
+    """Say whether that layout is faster on a CPU, and safe. Networks other than ResNets gain little."""
+    # In it, oneDNN's backward pass of a strided 1 × 1 convolution over few channels corrupts memory.
+    return isinstance(model, ResNet) and not any(
+        layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < _SAFE_CHANNELS
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d)
+    )
