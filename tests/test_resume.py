@@ -94,6 +94,12 @@ def test_another_run_is_refused_with_the_difference_named(source, target, tmp_pa
         tiny_adapter(WinWinHead(CentroidLoss())).fit(source, target, run_dir=tmp_path)
 
 
+def test_a_whole_number_is_the_same_setting_as_its_float(source, target, tmp_path):
+    first = tiny_adapter().fit(source, target, run_dir=tmp_path)
+    again = tiny_adapter(schedule={"head_lr_scale": 10, "token_lr_scale": 1})
+    assert again.fit(source, target, run_dir=tmp_path).history == first.history
+
+
 @pytest.mark.parametrize(("first", "second"), [(None, 8), (8, None), (8, 16)])
 def test_a_setting_that_shapes_the_head_is_named(first, second, source, target, tmp_path):
     frozen = {"steps": 0, "source_steps": 0}

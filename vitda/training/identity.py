@@ -119,7 +119,7 @@ class Identity:
             (old_kind, old_settings), (new_kind, settings) = _parse(was), _parse(now)
             # The layers that vitda's heads and losses build follow from their settings.
             is_layer = bool(kind and defaults) and name not in defaults and hasattr(nn, new_kind or old_kind)
-            if was == now or is_layer or (name not in before and now == _WHEN_MISSING.get(name)):
+            if is_layer or _same(was if name in before else _WHEN_MISSING.get(name, was), now):
                 continue
             left_open = (was, now) == (old_default, default) and name not in _NEVER_OPEN
             if new_kind and new_kind == old_kind:
@@ -154,6 +154,11 @@ def _default_settings(kind: type) -> dict[str, Any]:
         with contextlib.suppress(TypeError):  # It has required arguments.
             return _settings(own())
     return {}
+
+
+def _same(first: str, second: str) -> bool:
+    """Compare two settings' texts, with 10 equal to 10.0."""
+    return first.removesuffix(".0") == second.removesuffix(".0")
 
 
 def _parse(text: str) -> tuple[str, dict[str, str]]:
