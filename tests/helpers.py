@@ -24,11 +24,11 @@ def tiny_vit(name=VIT, **kwargs):
     return model
 
 
-def tiny_adapter(head=None, *, vit=None, schedule=None, **options):
+def tiny_adapter(head=None, *, vit=None, arguments=None, schedule=None, **options):
     settings = {"steps": 6, "source_steps": 2, "batch_size": 4, "lr": 1e-3, "refine_every": 2} | (
         schedule or {}
     )
-    backbone = DualTokenViT(vit or tiny_vit(), **TINY)
+    backbone = DualTokenViT(vit or tiny_vit(), **TINY | (arguments or {}))
     return Adapter(backbone, head, schedule=Schedule(**settings), **{"device": "cpu"} | options)
 
 

@@ -23,7 +23,8 @@ from vitda import AdversarialHead, LastSelector, WinWinHead, export_onnx
 )
 def test_onnxruntime_gives_what_predict_does(head, name, options, source, target, tmp_path):
     vit = tiny_vit(name, **options)
-    adapter = tiny_adapter(head(), vit=vit, selector=LastSelector(), precision="fp32").fit(source, target)
+    adapter = tiny_adapter(head(), vit=vit, arguments=options, selector=LastSelector(), precision="fp32")
+    adapter.fit(source, target)
     export_onnx(adapter, tmp_path / "model.onnx")
     (file,) = tmp_path.iterdir()
     onnx.checker.check_model(file)
