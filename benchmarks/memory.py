@@ -8,14 +8,12 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-Result = TypeVar("Result")
 
-
-def in_own_process(function: Callable[..., Result], *arguments: Any) -> Result:
+def in_own_process[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """Call ``function`` in a process that has done nothing but import."""
     # A fork server imports torch once for all, and inherits none of this process's memory.
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")

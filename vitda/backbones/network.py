@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from timm.layers import to_2tuple
@@ -10,7 +10,6 @@ from timm.models import ResNet, group_parameters
 from torch import Tensor, nn
 
 RunBlock = Callable[..., Tensor]
-Item = TypeVar("Item")
 
 _SAFE_CHANNELS = 16
 
@@ -23,7 +22,9 @@ def stock_features(model: Any, images: Tensor) -> Tensor:
     return features
 
 
-def without_classifier(model: Any, named: Iterable[tuple[str, Item]], prefix: str = "") -> dict[str, Item]:
+def without_classifier[Item](
+    model: Any, named: Iterable[tuple[str, Item]], prefix: str = ""
+) -> dict[str, Item]:
     """Drop the weights or layers of the pretraining classifier, given their names after ``prefix``."""
     listed = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
     names = [listed] if isinstance(listed, str) else list(listed)

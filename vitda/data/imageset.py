@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from PIL import Image
@@ -16,8 +16,8 @@ from .decode import UnreadableImageError, decode_file, decode_object, is_image_n
 from .folders import MissingLabelsError, find_images, folder_labels
 from .lists import LIST_SUFFIXES, ImageList, all_numbers, name_numbers
 
-_Image: TypeAlias = str | os.PathLike[str] | Image.Image | torch.Tensor
-Images: TypeAlias = "_Image | Dataset[Any] | ImageSet | Iterable[Images | tuple[_Image, Any]]"
+type _Image = str | os.PathLike[str] | Image.Image | torch.Tensor
+type Images = _Image | Dataset[Any] | ImageSet | Iterable[Images | tuple[_Image, Any]]
 
 
 @dataclass(frozen=True)

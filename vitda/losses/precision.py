@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-Forward = TypeVar("Forward", bound=Callable[..., Tensor])
 
-
-def full_precision(forward: Forward) -> Forward:
+def full_precision[Forward: Callable[..., Tensor]](forward: Forward) -> Forward:
     """Run ``forward`` with autocast off and half-precision arguments raised to float32."""
 
     @functools.wraps(forward)

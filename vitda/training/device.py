@@ -5,15 +5,13 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from .distributed import World
 from .randomness import private_randomness
-
-Module = TypeVar("Module", bound=nn.Module)
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -45,7 +43,7 @@ class Runtime:
         # can't be part of a CUDA graph.
         return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
 
-    def cast_copy(self, module: Module) -> Module:
+    def cast_copy[Module: nn.Module](self, module: Module) -> Module:
         """Return a copy of ``module`` with its matrix weights in ``dtype``. It shares all other tensors."""
         tensors = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
         for layer in module.modules():

@@ -5,15 +5,13 @@ import os
 import zlib
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..data.imageset import ImageSet
-
-Value = TypeVar("Value")
 
 
 def _joined() -> bool:
@@ -90,7 +88,7 @@ class World:
             dist.broadcast(tensor, 0)
         return tensor
 
-    def collect(self, value: Value) -> list[Value]:
+    def collect[Value](self, value: Value) -> list[Value]:
         """Return every process's small ``value``, by rank. It also makes them wait for each other."""
         values: list[Any] = [value] * self.size
         if self.size > 1:

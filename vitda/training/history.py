@@ -1,9 +1,7 @@
 """The record of a run."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
-
-Record = TypeVar("Record")
+from typing import Any
 
 
 @dataclass
@@ -36,7 +34,7 @@ class History:
                 row.pop(name, None)
 
 
-def restore(kind: type[Record], saved: dict[str, Any]) -> Record:
+def restore[Record](kind: type[Record], saved: dict[str, Any]) -> Record:
     """Build the dataclass ``kind`` from any release's ``asdict``. Fields added since take their defaults."""
     known = {item.name for item in fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in saved.items() if name in known})

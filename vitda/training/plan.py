@@ -3,14 +3,11 @@
 import math
 import statistics
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ..backbones import Backbone
 from ..heads import Head
 from .bridge import Bridge
 from .schedule import Schedule
-
-Value = TypeVar("Value")
 
 _NEAR_GAP, _FAR_GAP = 0.2, 0.45
 # Adaptation sees this many target images, within a range of passes over the target.
@@ -97,5 +94,5 @@ def _weight_scale(backbone: Backbone) -> float:
     return float(f"{statistics.median(weight.std().item() for weight in matrices):.2g}")
 
 
-def _given(value: Value | None, default: Value) -> Value:
+def _given[Value](value: Value | None, default: Value) -> Value:
     return default if value is None else value
