@@ -72,7 +72,6 @@ def test_custom_refiner_and_schedule(run, target):
     names = run("custom_refiner.py", "4")
     history = names["adapter"].history
     assert [review["step"] for review in history.reviews] == [0, 1, 2, 3, 4]
-    # A random backbone's neighbours are often of another class, so this refiner costs some accuracy here.
-    assert Adapter.load("model").evaluate(target).accuracy > 2 / 3
+    assert Adapter.load("model").evaluate(target).accuracy == 1
     lopsided = torch.tensor([0.8, 0.1, 0.1]).expand(12, 3)
     torch.testing.assert_close(names["balanced"](torch.eye(12), lopsided).sum(dim=0), torch.full((3,), 4.0))

@@ -12,6 +12,8 @@ def shrink_timm(monkeypatch):
 
     def create_tiny(name, **arguments):
         arguments |= (TINY_RESNET if name.startswith("resnet") else TINY) | {"pretrained": False}
+        if "dinov2" in name:  # Untrained, its layer scale leaves images apart by no more than rounding.
+            arguments["init_values"] = 1.0
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             return create(name, **arguments)

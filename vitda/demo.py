@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from sklearn.datasets import load_digits
 
 from . import Adapter, DualTokenViT, Schedule, SourceOnlyHead
+from .training.device import Runtime
 
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 SIZE = 64
@@ -51,6 +52,7 @@ def handwritten_digits() -> Labelled:
 
 def run_demo(device: str | None = None, seed: int = 0) -> tuple[float, float]:
     """Return the accuracy on the handwritten digits before and after adapting to them."""
+    Runtime.choose(device, None)  # Refuses a wrong device before the download.
     source, labelled_target = printed_digits(), handwritten_digits()
     target = [image for image, _ in labelled_target]
     backbone = DualTokenViT(BACKBONE, img_size=SIZE)
