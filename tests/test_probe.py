@@ -26,7 +26,7 @@ def test_equals_scikit_learn():
     weights = torch.rand(200, generator=torch.Generator().manual_seed(0))
     weights /= weights.sum()
     variance = weights @ (features - weights @ features).square().sum(1)
-    reference = LogisticRegression(C=4 / (probe._SOURCE_PENALTY * variance.item()), tol=1e-8, max_iter=1000)
+    reference = LogisticRegression(alpha=probe._SOURCE_PENALTY * variance.item() / 4, tol=1e-8, max_iter=1000)
     reference.fit(features.double().numpy(), targets.argmax(1).numpy(), weights.double().numpy())
     expected = torch.from_numpy(reference.predict_proba(features.double().numpy())).float()
     logits = F.linear(features, *fit_probe(features, targets, 7 * weights)) / probe._SOURCE_GAIN
