@@ -30,6 +30,7 @@ def _adapter(work: Workload, **settings: Any) -> vitda.Adapter:
         "batch_size": work.batch,
         "keep_patches": 1.0,
         "frozen_blocks": 0,
+        "compile": False,
         "optimizer": partial(torch.optim.SGD, momentum=SGD["momentum"]),
         "lr": SGD["lr"],
         "weight_decay": SGD["weight_decay"],

@@ -4,7 +4,7 @@
     python benchmarks/speed.py             # also ViT-Ti and ViT-B, and the peers: pip install -e ".[bench]"
 
 All train every block and patch with momentum SGD, random weights and WinTR's augmentation. Contenders:
-    vitda, vitda-compiled          as in runs of 1,000 steps, and with Schedule(compile=True)
+    vitda, vitda-compiled          Schedule(compile=False), as in short runs, and Schedule(compile=True)
     papers                         stock timm in fp32, with Pillow's RandAugment in a DataLoader
     tuned-eager, tuned-compiled    that, with autocast in vitda's precision and a fused optimiser
     skada, pytorch-adapt           their DANN and CDAN, in fp32, on the same model and DataLoader
@@ -74,8 +74,6 @@ def prepare(options: argparse.Namespace, folder: Path) -> Workload:
         # On a small CPU, workers only take cores from the model.
         workers = (2 if cores >= 8 else 0) if on_cpu else min(cores - 1, 16)
     count = max(CLASSES, 4 * options.batch)
-    # A large machine decodes those in a moment, too soon to tell its rate.
-    files = count * max(1, workers // 2)
     pool = (
         photos.sample(options.data, 2 * count)
         if options.data
@@ -87,8 +85,8 @@ def prepare(options: argparse.Namespace, folder: Path) -> Workload:
         size=options.size,
         depth=options.depth,
         batch=options.batch,
-        source=photos.lay_out(folder / "source", pool, files, CLASSES),
-        target=photos.lay_out(folder / "target", pool[::-1], files, CLASSES),
+        source=photos.lay_out(folder / "source", pool, count, CLASSES),
+        target=photos.lay_out(folder / "target", pool[::-1], count, CLASSES),
         device=runtime.device,
         dtype=runtime.dtype,
         workers=workers,

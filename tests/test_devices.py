@@ -10,13 +10,15 @@ from test_heads import HEADS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vitda import DualTokenViT, ImageSet, LastSelector, recipes
+from vitda import Adapter, DualTokenViT, ImageSet, LastSelector, recipes
 from vitda.training import acceleration
 from vitda.training.device import Runtime
 from vitda.training.domains import TrainingData
 from vitda.training.plan import Plan
 from vitda.training.setup import Setup
 from vitda.training.step import Stepper
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 
 
 class OneDevice(TorchDispatchMode):
@@ -67,7 +69,7 @@ def test_compiled_blocks_equal_eager_ones_in_outputs_and_gradients(caplog):
     def run(accelerate):
         model = acceleration.TokenModel(adapter.backbone, adapter.runtime)
         if accelerate:
-            model.accelerate(lambda: images, 1, True)
+            model.accelerate(images)
         tokens = model(images)
         return tokens, torch.autograd.grad(
             tokens.sin().sum(), list(adapter.backbone.model.blocks.parameters())
@@ -104,6 +106,34 @@ def test_gradient_checkpointing_changes_no_weight(source, target):
         for on in (False, True)
     ]
     assert_identical(*(weights_of(adapter.fit(source, target)) for adapter in runs))
+
+
+@needs_cuda
+@pytest.mark.parametrize("make", HEADS.values(), ids=HEADS)
+def test_cuda_steps_never_synchronise(make):
+    step = second_step(make(), "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses["loss"].isfinite()
+
+
+@needs_cuda
+@pytest.mark.parametrize("compile", [False, True])
+def test_cuda_training_follows_the_cpus(source, target, compile):
+    on_cuda = losses_of(source, target, device="cuda", precision="fp32", schedule={"compile": compile})
+    torch.testing.assert_close(on_cuda, losses_of(source, target, precision="fp32"), rtol=0.02, atol=0)
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_model_from_cuda_predicts_on_the_cpu(source, target, tmp_path, precision):
+    adapter = tiny_adapter(device="cuda", precision=precision).fit(source, target, run_dir=tmp_path)
+    adapter.save(tmp_path)
+    on_cpu = Adapter.load(tmp_path, device="cpu", precision="fp32").predict(target)
+    torch.testing.assert_close(adapter.predict(target).probabilities, on_cpu.probabilities, atol=0.05, rtol=0)
 
 
 @pytest.fixture

@@ -123,7 +123,7 @@ def test_batch_statistics_are_stock_timms_despite_lanes_chunks_and_casting(hybri
     )
     reference, runtime = copy.deepcopy(backbone.model), Runtime.choose("cpu", precision)
     model = acceleration.TokenModel(backbone, runtime)
-    model.accelerate(lambda: IMAGES, 1, True)
+    model.accelerate(IMAGES)
     with runtime.autocast():
         expected = stock(reference, IMAGES if hybrid else CHANNELS_LAST).float()
     assert (model(IMAGES)[:, 0] - expected).norm() < (1e-5 if precision == "fp32" else 0.02) * expected.norm()
@@ -147,7 +147,7 @@ def test_processes_average_their_statistics():
     world = SimpleNamespace(size=2, gather=lambda mine: torch.cat([mine, 3 * mine]))
     model = acceleration.TokenModel(backbone, replace(Runtime.choose("cpu", "fp32"), world=world))
     model(IMAGES).square().sum().backward()
-    model.finish_backward()
+    model.share_statistics()
     stock(reference, CHANNELS_LAST).square().sum().backward()
     torch.testing.assert_close(backbone.model.bn1.running_var, 2 * reference.bn1.running_var)
     torch.testing.assert_close(backbone.model.bn1.weight.grad, reference.bn1.weight.grad)

@@ -31,30 +31,18 @@ def decode_blocks(
     """
     # Reduced-scale JPEG decoding is indistinguishable from a full one only with pixels to spare.
     min_side = 2 * max(preprocessing.stored_shape)
-    threads = torch.get_num_threads()
 
-    def fill(rows: np.ndarray, share: Sequence[int]) -> None:
-        for row, index in zip(rows, share, strict=True):
-            try:
-                row[:] = preprocessing.resize(images.load(index, min_side))
-            except UnreadableImageError as error:
-                errors[index] = str(error)
-                row[:] = 0
+    def decode(index: int) -> np.ndarray:
+        try:
+            return preprocessing.resize(images.load(index, min_side))
+        except UnreadableImageError as error:
+            errors[index] = str(error)
+            return np.zeros(preprocessing.stored_shape, np.uint8)
 
-    def begin(start: int) -> tuple[np.ndarray, Iterator[None]]:
-        part = indices[start : start + BLOCK]
-        block = np.empty((len(part), *preprocessing.stored_shape), np.uint8)
-        if not images.thread_safe:
-            return block, map(fill, [block], [part])
-        shares = [slice(first, None, threads) for first in range(min(threads, len(part)))]
-        return block, pool.map(fill, [block[share] for share in shares], [part[share] for share in shares])
-
-    with ThreadPoolExecutor(threads) as pool:
-        ahead = begin(0)  # Keeps the threads busy while the caller uses a block.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        apply = pool.map if images.thread_safe else map
         for start in range(0, len(indices), BLOCK):
-            (block, work), ahead = ahead, begin(start + BLOCK)
-            list(work)
-            yield block
+            yield np.stack(list(apply(decode, indices[start : start + BLOCK])))
 
 
 def pixel_keys(pixels: Tensor) -> Tensor:
@@ -99,8 +87,10 @@ class ImageCache:
     def __getitem__(self, positions: Tensor) -> Tensor:
         """Return the images at ``positions`` ``[B]`` as uint8 ``[B, H', W', 3]``."""
         # Mapped anew each time, so that the pages read don't stay in this process's memory.
-        array = np.memmap(self._file, np.uint8, shape=self._shape) if self._array is None else self._array
-        return torch.from_numpy(array).index_select(0, positions)
+        array = (
+            np.memmap(self._file, np.uint8, "r", shape=self._shape) if self._array is None else self._array
+        )
+        return torch.from_numpy(array[positions.numpy()])
 
     def _store(self, start: int, block: np.ndarray) -> None:
         self.checksum = zlib.crc32(block.data, self.checksum)

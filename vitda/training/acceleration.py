@@ -1,6 +1,7 @@
 """The backbone's training pass, by the fastest route: CPU lanes, compilation and CUDA graphs."""
 
 import functools
+import gc
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +12,20 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..backbones.modes import batch_norms
 from .device import Runtime
-from .graphs import GraphedPass, NotReplayableError
 from .lanes import Lanes, lanes_for
 
 logger = logging.getLogger(__name__)
 
 # Counted in steps rather than timed, so that a run's result never depends on the clock.
-_STEPS_THAT_REPAY_A_GRAPH, _STEPS_THAT_REPAY_COMPILING = 32, 4000
+_STEPS_THAT_REPAY = 2000
 # Set on torch's and timm's dropout, stochastic depth, patch dropout and jittered rotary positions.
 _RANDOM_SETTINGS = ("p", "drop_prob", "prob", "drop_rate", "aug_active")
+
+
+def repays_compiling(steps: int, runtime: Runtime) -> bool:
+    """Say whether a phase of ``steps`` gains more time from compiling than it costs."""
+    # On a CPU the matrix products take nearly all the time, and compiled blocks measure slower.
+    return runtime.device.type == "cuda" and steps >= _STEPS_THAT_REPAY
 
 
 class TokenModel(nn.Module):
@@ -29,7 +35,6 @@ class TokenModel(nn.Module):
         super().__init__()
         self.backbone, self.runtime = backbone.train(), runtime
         self.run_block: Callable[..., Tensor] = backbone.family.block
-        self._graph: GraphedPass | None = None
         # Lanes would take their random numbers in no fixed order, and each see only a part of the batch.
         whole = _is_random(backbone) or backbone.mixes_images
         self.lanes = Lanes(1) if whole else lanes_for(runtime.device)
@@ -45,48 +50,14 @@ class TokenModel(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Run the backbone in mixed precision."""
-        if self._graph:
-            return self._graph(images)
         parts = self._parts(images)
         if self.runtime.device.type != "cpu" or not self._trained:
             return torch.cat(self.lanes.map(lambda part: part(), parts))
         return self.lanes.differentiable(parts, self._trained, self._working)
 
-    def accelerate(self, draw: Callable[[], Tensor], steps: int, compile: bool | None) -> None:
-        """Compile the blocks and record CUDA graphs, where that works.
-
-        Args:
-            draw: Gives a batch ``[B, 3, H, W]`` like those to come.
-            steps: How many will come.
-            compile: As in ``Schedule``.
-        """
-        on_cuda = self.runtime.device.type == "cuda"
-        graph = compile or (compile is None and steps >= _STEPS_THAT_REPAY_A_GRAPH)
-        # Graphs can hold neither checkpointing's saved generator states nor DDP's hooks.
-        graph = graph and on_cuda and self.runtime.world.size == 1 and not self.backbone.grad_checkpointing
-        if compile is None:  # On a CPU the matrix products take nearly all the time, and compiling loses.
-            compile = on_cuda and steps >= _STEPS_THAT_REPAY_COMPILING
-        if not self._trained or not (compile or graph):
-            return
-        images, statistics = draw(), [buffer.clone() for buffer in self._statistics]
-        if compile:
-            self._compile(images)
-        if graph:
-            try:
-                self._graph = GraphedPass(self.backbone, self, images)
-            except (NotReplayableError, torch.OutOfMemoryError) as error:
-                logger.info("Training without a CUDA graph: %s", error)
-        for buffer, before in zip(self._statistics, statistics, strict=True):
-            buffer.copy_(before)  # Those passes were no training steps.
-
-    def finish_backward(self) -> None:
-        """Complete a step's gradients and statistics, once the loss has been differentiated."""
-        if self._graph:
-            self._graph.backward()
-        self._share_statistics()
-
-    def _compile(self, images: Tensor) -> None:
-        eager = self.run_block
+    def accelerate(self, images: Tensor) -> None:
+        """Compile the blocks for batches like ``images`` and record a CUDA graph, if that works here."""
+        eager, statistics = self.run_block, [buffer.clone() for buffer in self._statistics]
         try:
             self.run_block = _compiled(eager)
             for part in self._parts(images):  # One at a time, since tracing isn't thread-safe.
@@ -94,8 +65,17 @@ class TokenModel(nn.Module):
         except Exception as error:  # No compiler, no Triton or an unsupported layer, each with its own type.
             logger.warning("Training without compilation, which failed: %s", error)
             self.run_block = eager
+        # Graphs can hold neither checkpointing's saved generator states nor DDP's hooks.
+        if images.is_cuda and self.runtime.world.size == 1 and not self.backbone.grad_checkpointing:
+            gc.collect()  # An earlier phase's graph is in a reference cycle, and holds its memory.
+            try:
+                torch.cuda.make_graphed_callables(self, (images.clone(),), allow_unused_input=True)
+            except RuntimeError as error:
+                logger.warning("Training without a CUDA graph, which failed: %s", error)
+        for buffer, before in zip(self._statistics, statistics, strict=True):
+            buffer.copy_(before)  # Those passes were no training steps.
 
-    def _share_statistics(self) -> None:
+    def share_statistics(self) -> None:
         """Average the batch norms' running statistics, so that all processes review the same model."""
         if not self._statistics or self.runtime.world.size == 1:
             return

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..backbones import DualFeatures
 from ..data.transfer import to_device
 from ..heads import Batch, Head
-from .acceleration import TokenModel
+from .acceleration import TokenModel, repays_compiling
 from .optimizer import make_optimizer
 from .plan import Plan
 from .randomness import derive_seed, reseed
@@ -43,7 +43,8 @@ class Stepper:
         self._uses_target = setup.head.uses_target and not source_only
         tokens = self._tokens = TokenModel(setup.backbone, runtime)
         self._objective: nn.Module = _Objective(tokens, setup.head, source_only).train()
-        tokens.accelerate(lambda: self._draw(phase.start)[0], len(phase), schedule.compile)
+        if repays_compiling(len(phase), runtime) if schedule.compile is None else schedule.compile:
+            tokens.accelerate(self._draw(phase.start)[0])
         if runtime.world.size > 1:
             # A head may leave parameters out of a step, as the discriminator is on the source alone.
             self._objective = DistributedDataParallel(self._objective, find_unused_parameters=True)
@@ -74,7 +75,7 @@ class Stepper:
             loss * ramps[name](progress) if name in ramps else loss for name, loss in losses.items()
         )
         self.scaler.scale(total).backward()
-        self._tokens.finish_backward()
+        self._tokens.share_statistics()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
