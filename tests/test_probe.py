@@ -92,5 +92,5 @@ def test_any_input_gives_a_finite_repeatable_classifier(count, classes, scale, n
         assert weight.isfinite().all() and bias.isfinite().all()
         assert accuracy((weight, bias), features.float(), targets) == 1 or scale == 0
         with torch.autocast("cpu", torch.bfloat16):
-            assert all(map(torch.equal, fit(*arguments), (weight, bias)))
-    assert all(map(torch.equal, before, (features, targets, torch.get_rng_state())))
+            assert all(map(torch.equal, fit(*arguments), (weight, bias), strict=True))
+    assert all(map(torch.equal, before, (features, targets, torch.get_rng_state()), strict=True))

@@ -162,7 +162,7 @@ def test_any_input_gives_repeatable_distributions(refiner, shape, kind, gain, ab
     torch.testing.assert_close(labels.sum(1), torch.ones(count))
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(refiner(features, probabilities), labels)
-    assert all(map(torch.equal, before, (features, probabilities, torch.get_rng_state())))
+    assert all(map(torch.equal, before, (features, probabilities, torch.get_rng_state()), strict=True))
 
 
 @every_refiner

@@ -122,7 +122,7 @@ class Adapter:
         source: Images,
         target: Images,
         *,
-        monitor: "Images | None" = None,
+        monitor: Images | None = None,
         run_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Train the backbone and the head in place. If this fails, the backbone is left as it was.

@@ -92,7 +92,7 @@ class Metrics:
     confusion: Tensor = field(repr=False)
 
     @classmethod
-    def of(cls, predicted: Tensor, labels: Tensor, classes: list[str]) -> "Metrics":
+    def of(cls, predicted: Tensor, labels: Tensor, classes: list[str]) -> Metrics:
         """Score ``predicted`` ``[N]`` against ``labels`` ``[N]``, both positions in ``classes``."""
         count = len(classes)
         confusion = (labels * count + predicted).bincount(minlength=count * count).view(count, count)

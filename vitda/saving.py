@@ -132,7 +132,7 @@ def load_model(path: str | os.PathLike[str]) -> tuple[Model, History, Baseline |
 def _read_baseline(folder: Path, config: dict[str, Any]) -> Baseline | None:
     try:
         return Baseline(**_read_tensors(folder, config, "baseline"))
-    except (KeyError, FileNotFoundError):  # Prediction doesn't need it, so it may be left behind.
+    except KeyError, FileNotFoundError:  # Prediction doesn't need it, so it may be left behind.
         return None
     except (TypeError, ValueError) as error:
         logger.warning("Reports of the model in %s will lack its baseline: %s.", folder, error)

@@ -109,7 +109,7 @@ class Backbone(nn.Module):
             raise ValueError(f"its weights don't match the backbone's: {sorted(different)[:5]}")
         self.load_state_dict(weights, strict=False)
 
-    def with_tokens(self, count: int) -> "Backbone":
+    def with_tokens(self, count: int) -> Backbone:
         """Return a backbone on the same timm model that computes no more than ``count`` tokens."""
         return self
 

@@ -88,7 +88,7 @@ def _project(attn: Any, x: Tensor, queries: int | None) -> list[Tensor]:
         parts = attn.qkv(x).chunk(3, dim=-1)
     else:
         biases = [None] * 3 if attn.qkv.bias is None else attn.qkv.bias.chunk(3)
-        parts = map(F.linear, (x[:, :queries], x, x), attn.qkv.weight.chunk(3), biases)
+        parts = map(F.linear, (x[:, :queries], x, x), attn.qkv.weight.chunk(3), biases, strict=True)
     return [_heads(attn, part) for part in parts]
 
 

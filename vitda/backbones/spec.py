@@ -49,7 +49,7 @@ class ModelSpec:
     arguments: dict[str, Any]
 
     @classmethod
-    def of(cls, model: Any, timm_kwargs: dict[str, Any]) -> "ModelSpec":
+    def of(cls, model: Any, timm_kwargs: dict[str, Any]) -> ModelSpec:
         """Describe ``model`` from what can be read off it and from the arguments that the user gave."""
         family = family_of(model)
         architecture = getattr(model, "pretrained_cfg", {}).get("architecture") or family.architecture

@@ -39,7 +39,7 @@ class ImageList:
     path_column: int
 
     @classmethod
-    def read(cls, file: Path, root: Path | None = None) -> "ImageList":
+    def read(cls, file: Path, root: Path | None = None) -> ImageList:
         """Parse a list, finding its separator, header and path column."""
         try:
             text = file.read_text(encoding="utf-8-sig")
@@ -64,7 +64,7 @@ class ImageList:
     @classmethod
     def _parse(
         cls, file: Path, lines: dict[int, str], start: int, separator: str | None, base: Path
-    ) -> "ImageList":
+    ) -> ImageList:
         rows = {number: _split(line, separator) for number, line in lines.items()}
         above = [row for number, row in rows.items() if number < start]
         # A row of units or remarks may stand between the header and the images.

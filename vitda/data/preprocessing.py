@@ -35,7 +35,7 @@ class Preprocessing:
             raise ValueError(f"crop_pct must be above 0 and at most 1, not {self.crop_pct}.")
 
     @classmethod
-    def of(cls, config: dict[str, Any], size: tuple[int, int], crop_pct: float | None) -> "Preprocessing":
+    def of(cls, config: dict[str, Any], size: tuple[int, int], crop_pct: float | None) -> Preprocessing:
         """Read a timm model's ``pretrained_cfg``. A given ``crop_pct`` replaces the model's own."""
         return cls(
             size,

@@ -31,7 +31,7 @@ class InformedRefiner:
     trust: float
 
     @classmethod
-    def of(cls, refiner: Refiner, source: Tensor, labels: Tensor) -> "InformedRefiner":
+    def of(cls, refiner: Refiner, source: Tensor, labels: Tensor) -> InformedRefiner:
         """Learn from ``source`` features ``[M, D]`` and their ``labels`` ``[M]``."""
         with float32_inputs(source, F.one_hot(labels)) as (source, members):
             trust = (_HARMFUL - _shortfall(refiner, source, members)) / (_HARMFUL - _HARMLESS)

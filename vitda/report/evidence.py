@@ -76,7 +76,7 @@ class Evidence:
     before: Tensor
 
     @classmethod
-    def gather(cls, adapter: Adapter, source: Images, target: Images, labelled: bool | None) -> "Evidence":
+    def gather(cls, adapter: Adapter, source: Images, target: Images, labelled: bool | None) -> Evidence:
         """Read the images, a block at a time. Arguments are as for ``write_report``."""
         classes, baseline = adapter.classes, adapter.baseline
         source_set, target_set = ImageSet(source, labelled=True), ImageSet(target, labelled=labelled)

@@ -37,7 +37,7 @@ class Baseline(NamedTuple):
     @classmethod
     def of(
         cls, data: TrainingData, indices: Tensor, source: Tensor, target: Tensor, classes: Tensor
-    ) -> "Baseline":
+    ) -> Baseline:
         """Record features ``[S, D]`` of the source's ``indices``, and the target's ``[N, D]``, ``[N]``."""
         source, target, classes = source.cpu(), target.cpu(), classes.cpu()
         labels, keys = data.source.labels[indices], data.target.keys(torch.arange(len(target)))

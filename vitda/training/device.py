@@ -25,7 +25,7 @@ class Runtime:
     world: World
 
     @classmethod
-    def choose(cls, device: str | torch.device | None, precision: str | torch.dtype | None) -> "Runtime":
+    def choose(cls, device: str | torch.device | None, precision: str | torch.dtype | None) -> Runtime:
         """Fill in what is ``None`` with the fastest that the hardware has."""
         chosen = _choose_device(device)
         dtype = _PRECISIONS.get(precision, precision) if isinstance(precision, str) else precision

@@ -42,7 +42,7 @@ class World:
     size: int = 1
 
     @classmethod
-    def join(cls) -> "World":
+    def join(cls) -> World:
         """Use the caller's process group, or start one under ``torchrun``."""
         if _launched() and not _joined():
             dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")

@@ -113,7 +113,7 @@ class TrainingData:
         preprocessing: Preprocessing,
         transform: Transform,
         world: World,
-    ) -> "TrainingData":
+    ) -> TrainingData:
         """Decode all images, and raise one error that names every unreadable one."""
         classes = source.classes
         if len(classes) < 2:

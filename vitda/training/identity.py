@@ -72,7 +72,7 @@ class Identity:
     defaults: Defaults
 
     @classmethod
-    def of(cls, setup: Setup, default_parts: Mapping[str, object]) -> "Identity":
+    def of(cls, setup: Setup, default_parts: Mapping[str, object]) -> Identity:
         """Describe ``setup`` before its first step, given the parts that stand in where a user gives none."""
         data, defaults = setup.data, Defaults()
         parts = {
@@ -102,14 +102,14 @@ class Identity:
         defaults[_RUN] = _texts(_default_settings(type(setup.schedule)) | dict(default_parts))
         return cls(_texts(parts), defaults)
 
-    def differences(self, earlier: "Identity") -> list[Difference]:
+    def differences(self, earlier: Identity) -> list[Difference]:
         """List what has changed since ``earlier``."""
         # What one release doesn't record and has no default for can't be compared.
         names = [name for name in self.settings if name in earlier.settings or name in self.defaults[_RUN]]
         return list(self._compare(earlier, _RUN, "", earlier.settings, {n: self.settings[n] for n in names}))
 
     def _compare(
-        self, earlier: "Identity", kind: str, prefix: str, before: dict[str, str], after: dict[str, str]
+        self, earlier: Identity, kind: str, prefix: str, before: dict[str, str], after: dict[str, str]
     ) -> Iterator[Difference]:
         old_defaults, defaults = earlier._defaults_of(kind), self._defaults_of(kind)
         for name in after if kind == _RUN else after | before:
